@@ -1,0 +1,108 @@
+"""The data that the operations take and give, the same for every back end.
+
+Index tensors are int32 and lie on the back end's device.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+BLOCK_SIZE = 32  # tokens in one block of the KV pool
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class DeviceError(Exception):
+    """The chosen device or its kernels can't be used. The message names the cause and the cure."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """The weights of y = x W^T + b, in the layout of the back end that packed them."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor  # [width] fp32
+    bias: Tensor | None  # [width] fp32
+    eps: float
+    centred: bool  # LayerNorm subtracts the mean; RMSNorm doesn't
+
+
+class KVShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class KVLayer:
+    """One layer's view of the pool. The shape is fixed and the strides are the back end's own."""
+
+    keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
+    values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
+
+
+@dataclass(frozen=True, slots=True)
+class KVPool:
+    """Keys and values of every layer. A slot that was never written may hold anything, NaN too."""
+
+    blocks: Tensor  # [blocks, elements]: a row is a whole block, so to copy or export one is to index
+    layers: tuple[KVLayer, ...]
+
+
+class StepShape(NamedTuple):
+    tokens: int
+    sequences: int
+    outputs: int  # rows that need logits
+    queries: int  # the most tokens that any one sequence brings
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """One step's sequences, end to end.
+
+    A recorded step is replayed on the same tensors with new contents, so they may be longer than
+    the step needs. A padding token has id 0, position 0 and slot -1. A padding sequence has no
+    tokens and length 0. A padding output is row 0.
+    """
+
+    sizes: Tensor  # [3]: how many tokens, sequences and outputs are real
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset, where the token's key and value go
+    query_starts: Tensor  # [sequences + 1]: sequence i owns rows query_starts[i] to query_starts[i + 1]
+    lengths: Tensor  # [sequences]: tokens in the pool once this step's are stored
+    table_starts: Tensor  # [sequences]: where each block table begins in block_ids
+    block_ids: Tensor  # all block tables, end to end
+    output_rows: Tensor  # [outputs]
+    max_queries: int  # no sequence brings more tokens than this
+
+
+@dataclass(frozen=True, slots=True)
+class SampleBatch:
+    """How to pick a token from each row of logits. `ReferenceKernels.sample` gives the meaning."""
+
+    temperatures: Tensor  # [rows] fp32; 0 is greedy
+    top_ks: Tensor  # [rows]; 0 keeps all
+    top_ps: Tensor  # [rows] fp32
+    min_ps: Tensor  # [rows] fp32
+    noise_keys: Tensor  # [rows, 2]: 64 bits that fix the row's noise
+    edit_starts: Tensor  # [rows + 1]: row i owns edits edit_starts[i] to edit_starts[i + 1]
+    edit_tokens: Tensor  # [edits], distinct within a row
+    edit_penalties: Tensor  # [edits] fp32: divides a positive logit, multiplies a negative one
+    edit_shifts: Tensor  # [edits] fp32: then added
+
+
+class Scores(NamedTuple):
+    """Log-probabilities under the raw logits. Of equally likely tokens the lower id comes first."""
+
+    logprobs: Tensor  # [rows] fp32: of the token asked about
+    top_tokens: Tensor  # [rows, count]
+    top_logprobs: Tensor  # [rows, count] fp32
