@@ -1,0 +1,53 @@
+"""A family is a way to read config.json and a map of tensor names. It holds no arithmetic."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tokenloom_kernels.operands import Activation
+from tokenloom_weights.settings import Settings
+from tokenloom_weights.spec import CheckpointError, ModelSpec
+
+MAX_HEAD_SIZE = 128  # the attention kernels' widest tile
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Family:
+    architectures: tuple[str, ...]  # what config.json may call it, the usual name first
+    read_spec: Callable[[Settings], ModelSpec]
+    prefix: str  # begins every name but the head's, unless the model was saved without its head
+    layer: str  # a layer's names begin with this and its index
+    modules: Mapping[str, tuple[str, ...]]  # the decoder's name: the stored ones that are joined to make it
+    buffers: str  # a pattern for stored tensors that are no weights
+    transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
+
+    def sources(self, name: str) -> list[str]:
+        """The stored names, less the prefix, behind one of the decoder's, such as layers.3.qkv.bias."""
+        *layer, module, kind = name.split(".")
+        start = f"{self.layer}.{layer[1]}." if layer else ""
+        return [f"{start}{source}.{kind}" for source in self.modules[module]]
+
+
+def read_activation(config: Settings, key: str, default: str) -> Activation:
+    name = config.get(key, str, default)
+    if name not in ACTIVATIONS:
+        raise config.unsupported(key, f"Choose a model that uses one of: {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
+
+
+def checked_head_size(config: Settings, size: int) -> int:
+    if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+        raise CheckpointError(
+            f"{config.origin} gives a head size (head_dim) of {size}, and tokenloom implements "
+            f"even sizes up to {MAX_HEAD_SIZE}. Choose another model."
+        )
+    return size

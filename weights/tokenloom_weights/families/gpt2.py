@@ -1,0 +1,56 @@
+"""GPT-2: learned positions, LayerNorm, a plain MLP, and a bias on everything."""
+
+from tokenloom_weights.families.family import Family, checked_head_size, read_activation
+from tokenloom_weights.settings import Settings
+from tokenloom_weights.spec import ModelSpec
+
+
+def read_spec(config: Settings) -> ModelSpec:
+    def size(key: str, alias: str, default: int) -> int:
+        return config.integer(alias if config.has(alias) else key, default)
+
+    hidden, heads = size("n_embd", "hidden_size", 768), size("n_head", "num_attention_heads", 12)
+    if hidden % heads:
+        raise config.invalid("n_head", f"a divisor of n_embd ({hidden})")
+    head_size = checked_head_size(config, hidden // heads)
+    return ModelSpec(
+        vocab_size=config.integer("vocab_size", 50257),
+        max_context=size("n_positions", "max_position_embeddings", 1024),
+        hidden_size=hidden,
+        mlp_size=config.integer("n_inner", 4 * hidden),
+        heads=heads,
+        kv_heads=heads,
+        head_size=head_size,
+        windows=(None,) * size("n_layer", "num_hidden_layers", 12),
+        attention_scale=head_size**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0,
+        rotary=None,
+        layer_norm=True,
+        norm_eps=config.number("layer_norm_epsilon", 1e-5),
+        activation=read_activation(config, "activation_function", "gelu_new"),
+        gated=False,
+        tied_head=config.get("tie_word_embeddings", bool, True),
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+    )
+
+
+GPT2 = Family(
+    architectures=("GPT2LMHeadModel", "GPT2Model"),
+    read_spec=read_spec,
+    prefix="transformer.",
+    layer="h",
+    modules={
+        "embed": ("wte",),
+        "positions": ("wpe",),
+        "attention_norm": ("ln_1",),
+        "qkv": ("attn.c_attn",),
+        "out": ("attn.c_proj",),
+        "mlp_norm": ("ln_2",),
+        "up": ("mlp.c_fc",),
+        "down": ("mlp.c_proj",),
+        "final_norm": ("ln_f",),
+    },
+    buffers=r"\.attn\.(masked_)?bias$",  # the causal mask
+    transposed=True,
+)

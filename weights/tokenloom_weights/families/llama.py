@@ -1,0 +1,75 @@
+"""Llama, and with it SmolLM2: rotary positions, RMSNorm, a gated MLP and grouped queries.
+
+Mistral and Qwen keep this layout, so their files say only how they differ.
+"""
+
+from dataclasses import replace
+
+from tokenloom_weights.families.family import Family, checked_head_size, read_activation
+from tokenloom_weights.families.windows import read_windows
+from tokenloom_weights.rope import read_rotary
+from tokenloom_weights.settings import Settings
+from tokenloom_weights.spec import ModelSpec
+
+
+def read_layout(config: Settings) -> ModelSpec:
+    """What the families share: no biases, and attention over the whole context."""
+    hidden, heads = config.integer("hidden_size", 4096), config.integer("num_attention_heads", 32)
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    head_size = checked_head_size(config, config.integer("head_dim", hidden // heads))
+    rotary, context = read_rotary(config, head_size)
+    return ModelSpec(
+        vocab_size=config.integer("vocab_size", 32000),
+        max_context=context,
+        hidden_size=hidden,
+        mlp_size=config.integer("intermediate_size", 11008),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        windows=(None,) * config.integer("num_hidden_layers", 32),
+        attention_scale=head_size**-0.5,
+        rotary=rotary,
+        layer_norm=False,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        activation=read_activation(config, "hidden_act", "silu"),
+        gated=True,
+        tied_head=config.flag("tie_word_embeddings"),
+    )
+
+
+def read_spec(config: Settings) -> ModelSpec:
+    spec = read_layout(config.with_defaults(max_position_embeddings=2048))
+    # Llama has no window. Engines disagree on what a config that names one means, so none is guessed.
+    if config.integer("sliding_window", spec.max_context) < spec.max_context:
+        raise config.unsupported("sliding_window")
+    bias = config.flag("attention_bias")
+    return replace(
+        spec,
+        windows=read_windows(config, spec.layers, window=None),
+        qkv_bias=bias,
+        out_bias=bias,
+        mlp_bias=config.flag("mlp_bias"),
+    )
+
+
+LLAMA = Family(
+    architectures=("LlamaForCausalLM", "LlamaModel"),
+    read_spec=read_spec,
+    prefix="model.",
+    layer="layers",
+    modules={
+        "embed": ("embed_tokens",),
+        "attention_norm": ("input_layernorm",),
+        "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "query_norm": ("self_attn.q_norm",),
+        "key_norm": ("self_attn.k_norm",),
+        "out": ("self_attn.o_proj",),
+        "mlp_norm": ("post_attention_layernorm",),
+        "up": ("mlp.gate_proj", "mlp.up_proj"),
+        "down": ("mlp.down_proj",),
+        "final_norm": ("norm",),
+    },
+    buffers=r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # old checkpoints saved what the config implies
+)
