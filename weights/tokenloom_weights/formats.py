@@ -30,7 +30,8 @@ def no_config(name: str, files: frozenset[str]) -> CheckpointError:
             "(`merge_and_unload` in peft) and give the folder that you save the result in."
         )
     return CheckpointError(
-        f"{name} has no {CONFIG}. Give a Hub id or folder with {CONFIG}, tokenizer.json and safetensors weights."
+        f"{name} has no {CONFIG}. "
+        f"Give a Hub id or folder with {CONFIG}, tokenizer.json and safetensors weights."
     )
 
 

@@ -7,7 +7,7 @@ holds is used instead, so a machine without a network waits for one timeout at m
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -50,7 +50,7 @@ class CachedSnapshot(Snapshot):
 
 def open_repository(repo: str) -> Snapshot:
     try:
-        listing = model_info(repo, timeout=LISTING_TIMEOUT_S)
+        listing = HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S)
     except (HTTPError, OSError, ValueError) as error:  # ValueError: a Wi-Fi login page isn't JSON
         config = try_to_load_from_cache(repo, CONFIG)
         if not isinstance(config, str):

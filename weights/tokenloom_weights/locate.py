@@ -30,7 +30,8 @@ def locate(model: str | os.PathLike[str]) -> Folder:
         raise CheckpointError(f"{given} is a file. Give the folder that holds the model and its {CONFIG}.")
     if OLLAMA_TAG.fullmatch(given):
         raise CheckpointError(
-            f"{given} looks like an Ollama tag, and tokenloom doesn't read Ollama's GGUF models. {USE_SAFETENSORS}"
+            f"{given} looks like an Ollama tag, and tokenloom doesn't read Ollama's GGUF models. "
+            f"{USE_SAFETENSORS}"
         )
     if not isinstance(model, str) or not is_hub_id(given):
         raise CheckpointError(

@@ -13,7 +13,7 @@ FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "q
 
 # Settings that change the arithmetic without adding a tensor, so that matching the weights can't
 # catch them, each with the one value that changes nothing.
-NOT_IMPLEMENTED = {
+NOT_IMPLEMENTED: dict[str, object] = {
     "add_cross_attention": False,
     "alibi": False,
     "attention_chunk_size": None,
