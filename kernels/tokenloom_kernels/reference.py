@@ -60,6 +60,9 @@ class ReferenceKernels:
         view = memory.view(blocks, shape.layers, shape.kv_heads, 2, BLOCK_SIZE, shape.head_size)
         return KVPool(memory, tuple(KVLayer(*layer.unbind(2)) for layer in view.unbind(1)))
 
+    def copy_block(self, pool: KVPool, source: int, target: int) -> None:
+        pool.blocks[target] = pool.blocks[source]
+
     # Recording
 
     def recorded_shape(self, shape: StepShape, largest: StepShape) -> StepShape | None:
@@ -211,7 +214,9 @@ def gather(part: Tensor, table: Tensor, length: int, heads: int) -> Tensor:
     return in_order.float().repeat_interleave(heads // len(in_order), dim=0)
 
 
-def attention_weights(queries: Tensor, keys: Tensor, scale: float, causal: bool, window: int | None) -> Tensor:
+def attention_weights(
+    queries: Tensor, keys: Tensor, scale: float, causal: bool, window: int | None
+) -> Tensor:
     """[heads, queries, keys]: how much each of the last tokens looks at each token."""
     positions = torch.arange(keys.shape[1], device=keys.device)
     behind = positions[-queries.shape[1] :, None] - positions

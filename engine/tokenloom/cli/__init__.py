@@ -1,0 +1,28 @@
+"""The `tokenloom` command. A command imports the engine only once it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from tokenloom.cli.chat import chat
+from tokenloom.cli.generate import generate
+from tokenloom.cli.serve import serve
+from tokenloom.cli.terminal import note
+from tokenloom.errors import GenerationError, LoadError, RequestError
+
+app = typer.Typer(
+    help="A transformer inference engine, written from matrix multiplications up.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, chat):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tokenloom")
+    except (LoadError, RequestError, GenerationError) as error:
+        note(f"error: {error}", "red")
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""Flags that several commands share. Each also reads TOKENLOOM_<NAME> from the environment."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from tokenloom.options import Options
+
+ENGINE_HELP = {
+    "device": "auto is CUDA where there is one.",
+    "dtype": "auto is the checkpoint's own on CPU, and bf16 on CUDA.",
+    "kernels": "reference is plain PyTorch: slow, and not exact.",
+    "threads": "CPU threads. By default, one for each core.",
+    "max_context": "Tokens in a prompt and its reply together. By default, the most that fits.",
+    "kv_cache_tokens": "Size of the KV cache. By default, chosen from free memory.",
+    "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
+    "prefix_cache": "Reuse the keys and values of text that was seen before.",
+}
+
+
+def flag(name: str, text: str, *spellings: str, **more: Any) -> Any:
+    return typer.Option(*spellings, help=text, envvar=f"TOKENLOOM_{name.upper()}", **more)
+
+
+Model = Annotated[str, flag("model", "A Hub id or a folder.")]
+Url = Annotated[str | None, flag("url", "Ask this OpenAI-compatible server, and load no model.")]
+MaxTokens = Annotated[int | None, flag("max_tokens", "The longest reply.", min=1)]
+Temperature = Annotated[float | None, flag("temperature", "0 is greedy. By default, the model's own.")]
+Seed = Annotated[int | None, flag("seed", "The same seed gives the same reply.")]
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows each field of Options as a flag, and hands them to the command as its `options`."""
+
+    @functools.wraps(command)
+    def gather(**arguments: Any) -> None:
+        options = Options(**{option.name: arguments.pop(option.name) for option in fields(Options)})
+        command(options=options, **arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    shared = [
+        inspect.Parameter(
+            option.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.default,
+            annotation=Annotated[
+                option.type, flag(option.name, ENGINE_HELP[option.name], rich_help_panel="Engine")
+            ],
+        )
+        for option in fields(Options)
+    ]
+    vars(gather)["__signature__"] = inspect.Signature([*own, *shared])
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *shared]}
+    return gather

@@ -1,0 +1,80 @@
+"""Where `generate` and `chat` get their text: a model in this process, or a server."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, Protocol
+
+import httpx
+
+from tokenloom.cli.terminal import note, printable
+from tokenloom.errors import GenerationError, RequestError
+from tokenloom.options import Options
+from tokenloom.params import SamplingParams
+
+Messages = list[dict[str, str]]
+
+
+class Source(Protocol):
+    def __call__(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]: ...
+
+
+@contextmanager
+def open_source(model: str, url: str | None, options: Options) -> Iterator[Source]:
+    if url:
+        with httpx.Client(base_url=api_root(url), timeout=httpx.Timeout(None, connect=10)) as client:
+            yield lambda prompt, **sampling: from_server(client, model, prompt, sampling)
+        return
+    note(f"Loading {model}.")
+    from tokenloom.api import LLM
+
+    with LLM(model, **asdict(options)) as llm:
+
+        def from_model(prompt: str | Messages, **sampling: Any) -> Iterator[str]:
+            params = SamplingParams(**sampling)
+            deltas = (
+                llm.stream(prompt, params) if isinstance(prompt, str) else llm.stream_chat(prompt, params)
+            )
+            return (delta.text for delta in deltas)
+
+        yield from_model
+
+
+def api_root(url: str) -> str:
+    """People give a server's address with or without the scheme and the /v1."""
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    return f"{url}/v1" if "://" in url else f"http://{url}/v1"
+
+
+def from_server(
+    client: httpx.Client, model: str, prompt: str | Messages, sampling: dict[str, Any]
+) -> Iterator[str]:
+    path, field = ("/completions", "prompt") if isinstance(prompt, str) else ("/chat/completions", "messages")
+    body = json.dumps({"model": model, field: prompt, "stream": True, **sampling})
+    try:
+        with client.stream(
+            "POST", path, content=body, headers={"content-type": "application/json"}
+        ) as response:
+            if response.is_error:
+                raise RequestError(f"The server answered {response.status_code}: {response.read().decode()}")
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise GenerationError(chunk["error"]["message"])
+                    for choice in chunk["choices"]:
+                        yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+    except httpx.HTTPError as error:
+        raise GenerationError(
+            f"No answer from {client.base_url} ({error}). Is a server running there?"
+        ) from error
+
+
+def print_stream(pieces: Iterator[str]) -> str:
+    printed = []
+    for piece in pieces:
+        printed.append(piece)
+        print(printable(piece), end="", flush=True)
+    print()
+    return "".join(printed)

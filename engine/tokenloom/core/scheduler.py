@@ -1,0 +1,115 @@
+"""Decides which tokens each step computes.
+
+There are no prefill and decode phases. A sequence has tokens and a count of how many are computed,
+and each step shares out one budget so that the count chases the length. A long prompt takes several
+steps, a cache hit starts the count ahead, and preemption sets it back to zero.
+"""
+
+import time
+from itertools import islice
+
+from tokenloom.cache.paged import Match, PagedCache
+from tokenloom.core.sequence import Sequence
+from tokenloom.plan import BlockCopy, Chunk, FinishReason, Pick, Request, StepPlan, TokenEvent
+
+NO_TOKEN_MESSAGE = (
+    "The model's logits were not finite, so no token could be chosen. "
+    "With --dtype fp16 this is an overflow: use bf16 or fp32."
+)
+
+
+class Scheduler:
+    def __init__(self, cache: PagedCache, step_tokens: int, max_running: int) -> None:
+        self.cache, self.step_tokens, self.max_running = cache, step_tokens, max_running
+        self.waiting: dict[Request, Sequence] = {}  # both in order of arrival
+        self.running: dict[Request, Sequence] = {}
+        self.preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = Sequence(request, list(request.prompt), self.cache.new_table())
+
+    def plan(self) -> StepPlan:
+        self._make_room()
+        copies = self._admit()
+        chunks, budget = [], self.step_tokens
+        # Sequences with one token to compute go first, so that a long prompt never stops a stream.
+        for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
+            if count := min(sequence.pending, budget):
+                start, blocks = sequence.computed, sequence.table.blocks
+                chunks.append(Chunk(sequence.request, sequence.tokens, start, start + count, blocks))
+                budget -= count
+        return StepPlan(chunks, copies)
+
+    def commit(self, plan: StepPlan, picks: list[Pick]) -> list[TokenEvent]:
+        """Records a step that has run. `picks` has one entry for each output row, in the plan's order."""
+        events, rows = [], iter(picks)
+        for chunk in plan.chunks:
+            sequence = self.running[chunk.request]
+            own = tuple(islice(rows, chunk.outputs))
+            if own and own[0].token < 0:
+                events += self.finish(chunk.request, "error", error=NO_TOKEN_MESSAGE)
+                continue
+            sequence.computed = chunk.stop
+            self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
+            if own:
+                reason = sequence.append(own[0].token)
+                events += (
+                    self.finish(chunk.request, reason, own) if reason else [TokenEvent(chunk.request, own)]
+                )
+        return events
+
+    def finish(
+        self, request: Request, reason: FinishReason, picks: tuple[Pick, ...] = (), error: str | None = None
+    ) -> list[TokenEvent]:
+        """Ends a request wherever it is, and gives its last event, or none if it has ended already."""
+        sequence = self.running.pop(request, None) or self.waiting.pop(request, None)
+        if sequence is None:
+            return []
+        self.cache.release(sequence.table)
+        return [TokenEvent(request, picks, sequence.outcome(reason, error))]
+
+    def _make_room(self) -> None:
+        """Gives every running sequence blocks for its tokens, at the expense of the newest."""
+        for sequence in list(self.running.values()):
+            while sequence.request in self.running and not self.cache.grow(
+                sequence.table, len(sequence.tokens)
+            ):
+                request, newest = self.running.popitem()
+                # Its blocks stay cached until they are needed, so it seldom starts from nothing.
+                self.cache.release(newest.table)
+                newest.computed = 0
+                self.waiting = {request: newest, **self.waiting}
+                self.preemptions += 1
+
+    def _admit(self) -> list[BlockCopy]:
+        copies = []
+        budget = self.step_tokens - sum(sequence.pending for sequence in self.running.values())
+        for sequence in list(self.waiting.values()):
+            if budget <= 0 or len(self.running) == self.max_running:
+                break
+            match = self.cache.match(sequence.table, sequence.tokens)
+            if self._twin_is_ahead(sequence, match):
+                continue
+            if not self.cache.fits(match, len(sequence.tokens)):
+                break  # and nobody overtakes, or a long prompt could wait for ever
+            copies += self.cache.admit(sequence.table, match, len(sequence.tokens))
+            sequence.computed = match.tokens
+            if sequence.started is None:
+                sequence.started, sequence.cached_tokens = time.perf_counter(), match.tokens
+            self.running[sequence.request] = self.waiting.pop(sequence.request)
+            budget -= sequence.pending
+        return copies
+
+    def _twin_is_ahead(self, sequence: Sequence, match: Match) -> bool:
+        """Whether a running sequence is about to compute this one's next block, or all that it lacks."""
+        end = min(match.tokens + self.cache.block_size, len(sequence.tokens) - 1)
+        if not self.cache.reuse or end == match.tokens:
+            return False
+        return any(
+            other.computed < end and other.pending > 1 and other.tokens[:end] == sequence.tokens[:end]
+            for other in self.running.values()
+        )

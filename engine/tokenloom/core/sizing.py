@@ -1,0 +1,72 @@
+"""Fits the context, the KV pool and the step to the memory that there is."""
+
+import math
+from dataclasses import dataclass
+
+from tokenloom.errors import LoadError
+from tokenloom.options import Options
+from tokenloom_kernels.operands import BLOCK_SIZE
+from tokenloom_weights.spec import ModelSpec
+
+# On the CPU the pool shares memory with everything else that the user runs.
+CPU_POOL_SHARE = 0.5
+CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
+CUDA_POOL_SHARE = 0.85
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    context: int
+    blocks: int
+    step_tokens: int
+    sequences: int
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def weight_bytes(spec: ModelSpec, item_size: int) -> int:
+    return item_size * sum(map(math.prod, spec.tensor_shapes().values()))
+
+
+def check_weights_fit(size: int, free: int) -> None:
+    if size >= free:
+        raise LoadError(
+            f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
+            "Choose a smaller model or a 16-bit --dtype, or close other programs."
+        )
+
+
+def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int, spare: int) -> Sizes:
+    """`spare` is the memory left once the weights are loaded, in bytes."""
+    context = options.max_context or spec.max_context
+    if context > spec.max_context:
+        raise LoadError(
+            f"--max-context is {context:,}, but this model's limit is {spec.max_context:,} tokens."
+        )
+    if options.kv_cache_tokens:
+        blocks = math.ceil(options.kv_cache_tokens / BLOCK_SIZE)
+    elif cuda:
+        blocks = int(spare * CUDA_POOL_SHARE) // block_bytes
+    else:
+        wanted = math.ceil(max(CPU_POOL_TOKENS, 2 * context) / BLOCK_SIZE)
+        blocks = min(wanted, int(spare * CPU_POOL_SHARE) // block_bytes)
+
+    # Any one request fits the pool alone, so a request that is accepted can always finish.
+    if options.max_context is None:
+        context = min(context, max(blocks, 1) * BLOCK_SIZE)
+    if options.kv_cache_tokens and context > blocks * BLOCK_SIZE:
+        raise LoadError(
+            f"--max-context {context:,} doesn't fit in --kv-cache-tokens {options.kv_cache_tokens:,}. "
+            "Lower the first or raise the second."
+        )
+    blocks = max(blocks, math.ceil(context / BLOCK_SIZE))
+    if blocks * block_bytes > spare:
+        raise LoadError(
+            f"A KV cache of {blocks * BLOCK_SIZE:,} tokens needs {gigabytes(blocks * block_bytes)} of memory, "
+            f"and {gigabytes(max(spare, 0))} is left beside the weights. "
+            "Lower --kv-cache-tokens or --max-context, or choose a smaller model."
+        )
+    step_tokens = min(options.max_step_tokens or (2048 if cuda else 256), blocks * BLOCK_SIZE)
+    return Sizes(context, blocks, step_tokens, min(step_tokens, 256 if cuda else 64))

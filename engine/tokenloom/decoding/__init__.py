@@ -1,0 +1,1 @@
+"""How a token is chosen from the model's logits."""

@@ -1,0 +1,48 @@
+"""Penalties and logit bias, as a short list of edits to a row of logits, kept up a token at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.plan import Request
+
+# The tokens to edit, each one's repetition penalty, and what is then added to its logit.
+Edits = tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]
+
+
+def has_edits(request: Request) -> bool:
+    params = request.params
+    repeats = params.repetition_penalty not in (None, 1)
+    return bool(repeats or params.frequency_penalty or params.presence_penalty or params.logit_bias)
+
+
+class Penalties:
+    def __init__(self, request: Request) -> None:
+        params = self._params = request.params
+        self._repetition = params.repetition_penalty or 1.0
+        in_prompt = set(request.prompt) if self._repetition != 1 else set()
+        known = list(in_prompt | params.logit_bias.keys())
+        self._places = {token: place for place, token in enumerate(known)}
+        room = len(known) + request.max_tokens
+        self._tokens = np.zeros(room, np.int32)
+        self._in_prompt = np.zeros(room, np.bool_)
+        self._biases = np.zeros(room, np.float32)
+        self._counts = np.zeros(room, np.float32)  # in the reply
+        self._tokens[: len(known)] = known
+        self._in_prompt[: len(known)] = [token in in_prompt for token in known]
+        self._biases[: len(known)] = [params.logit_bias.get(token, 0) for token in known]
+        self._counted = len(request.prompt)
+
+    def edits(self, tokens: list[int]) -> Edits:
+        """For the position after `tokens`, which only ever grows from one call to the next."""
+        for token in tokens[self._counted :]:
+            place = self._places.setdefault(token, len(self._places))
+            self._tokens[place] = token
+            self._counts[place] += 1
+        self._counted = len(tokens)
+        used = slice(len(self._places))
+        counts = self._counts[used]
+        in_reply = counts > 0
+        shifts = self._biases[used] - self._params.frequency_penalty * counts
+        shifts -= np.float32(self._params.presence_penalty) * in_reply
+        penalties = np.where(in_reply | self._in_prompt[used], np.float32(self._repetition), np.float32(1))
+        return self._tokens[used], penalties, shifts

@@ -1,0 +1,1 @@
+"""The decoder, and the runner that turns a step's plan into tensors for it."""

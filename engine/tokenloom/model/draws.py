@@ -1,0 +1,40 @@
+"""The sampling settings for a step's output rows, on the host and a row at a time."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_EDITS = (np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.float32))
+
+
+@dataclass(slots=True)
+class Draws:
+    temperatures: list[float] = field(default_factory=list)
+    top_ks: list[int] = field(default_factory=list)
+    top_ps: list[float] = field(default_factory=list)
+    min_ps: list[float] = field(default_factory=list)
+    noise_keys: list[bytes] = field(default_factory=list)  # 8 bytes each
+    logprobs: list[int | None] = field(default_factory=list)  # as in SamplingParams
+    edits: dict[int, tuple[NDArray, NDArray, NDArray]] = field(default_factory=dict)  # by row
+
+    def __len__(self) -> int:
+        return len(self.temperatures)
+
+    def arrays(self) -> dict[str, NDArray]:
+        """The fields of a SampleBatch."""
+        edit_starts = np.zeros(len(self) + 1, np.int32)
+        for row, (tokens, _, _) in self.edits.items():
+            edit_starts[row + 1 :] += len(tokens)
+        tokens, penalties, shifts = map(np.concatenate, zip(NO_EDITS, *self.edits.values(), strict=True))
+        return {
+            "temperatures": np.array(self.temperatures, np.float32),
+            "top_ks": np.array(self.top_ks, np.int32),
+            "top_ps": np.array(self.top_ps, np.float32),
+            "min_ps": np.array(self.min_ps, np.float32),
+            "noise_keys": np.frombuffer(b"".join(self.noise_keys), np.int32).reshape(-1, 2),
+            "edit_starts": edit_starts,
+            "edit_tokens": tokens,
+            "edit_penalties": penalties,
+            "edit_shifts": shifts,
+        }

@@ -1,0 +1,109 @@
+"""Lays a step's inputs out in one buffer that never moves.
+
+A recorded step holds addresses, so its inputs must stay where they are. And being one buffer, they
+reach a GPU in one copy. Fields of bounded length come first, each in its own place. After them are
+the block tables and then the sampling settings, so the copy can stop where they do.
+"""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom.model.draws import Draws
+from tokenloom.plan import Chunk
+from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch, SampleBatch, StepShape
+
+ALIGNMENT = 4  # words: GPU kernels are compiled for pointers on 16 bytes
+SAMPLING_WORDS = 2**20
+
+
+def shape_of(chunks: list[Chunk]) -> StepShape:
+    counts = [chunk.stop - chunk.start for chunk in chunks]
+    return StepShape(sum(counts), len(chunks), sum(chunk.outputs for chunk in chunks), max(counts))
+
+
+def field_lengths(shape: StepShape) -> dict[str, int]:
+    return {
+        "sizes": 3,
+        **dict.fromkeys(["token_ids", "positions", "slots"], shape.tokens),
+        "query_starts": shape.sequences + 1,
+        **dict.fromkeys(["lengths", "table_starts"], shape.sequences),
+        "output_rows": shape.outputs,
+    }
+
+
+def aligned(words: int) -> int:
+    return -(-words // ALIGNMENT) * ALIGNMENT
+
+
+class Staging:
+    def __init__(self, largest: StepShape, context: int, device: torch.device) -> None:
+        lengths = field_lengths(largest)
+        starts = accumulate(map(aligned, lengths.values()), initial=0)
+        self._starts = dict(zip([*lengths, "block_ids"], starts, strict=True))
+        words = self._starts["block_ids"] + largest.sequences * -(-context // BLOCK_SIZE) + SAMPLING_WORDS
+        self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)  # on the CPU, the same memory
+        self._words = self._host.numpy()
+        self._end = 0
+
+    def batch(self, shape: StepShape) -> PagedBatch:
+        """Views of the device's buffer, which see whatever is sent later."""
+        fields = {name: self._device[self._starts[name] :][:n] for name, n in field_lengths(shape).items()}
+        block_ids = self._device[self._starts["block_ids"] :]
+        return PagedBatch(**fields, block_ids=block_ids, max_queries=shape.queries)
+
+    def write_chunks(self, chunks: list[Chunk], padded: StepShape) -> None:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        block_ids: list[int] = []
+        output_rows: list[int] = []
+        query_starts, table_starts = [0], []
+        for chunk in chunks:
+            span = range(chunk.start, chunk.stop)
+            token_ids += chunk.tokens[chunk.start : chunk.stop]
+            positions += span
+            slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span]
+            output_rows += range(len(token_ids) - chunk.outputs, len(token_ids))
+            query_starts.append(len(token_ids))
+            table_starts.append(len(block_ids))
+            block_ids += chunk.blocks
+        lengths = field_lengths(padded) | {"block_ids": len(block_ids)}
+        for name, values, padding in (
+            ("sizes", [len(token_ids), len(chunks), len(output_rows)], 0),
+            ("token_ids", token_ids, 0),
+            ("positions", positions, 0),
+            ("slots", slots, -1),
+            ("query_starts", query_starts, len(token_ids)),
+            ("lengths", [chunk.stop for chunk in chunks], 0),
+            ("table_starts", table_starts, 0),
+            ("output_rows", output_rows, 0),
+            ("block_ids", block_ids, 0),
+        ):
+            start = self._starts[name]
+            self._end = start + lengths[name]
+            self._words[start : start + len(values)] = values
+            self._words[start + len(values) : self._end] = padding
+
+    def write_draws(self, draws: Draws) -> SampleBatch:
+        return SampleBatch(**{name: self._append(array) for name, array in draws.arrays().items()})
+
+    def send(self) -> None:
+        """Starts the copy. Reading the step's picks waits for it, before the next step writes."""
+        if self._device is not self._host:
+            self._device[: self._end].copy_(self._host[: self._end], non_blocking=True)
+
+    def _append(self, array: NDArray) -> Tensor:
+        start = aligned(self._end)
+        if start + array.size > len(self._words):  # penalties on a great many tokens travel alone
+            return torch.tensor(array, device=self._device.device)
+        self._end = start + array.size
+        self._words[start : self._end] = array.view(np.int32).ravel()
+        view = self._device[start : self._end]
+        if array.dtype == np.float32:
+            view = view.view(torch.float32)
+        return view if array.ndim == 1 else view.view(array.shape)

@@ -1,0 +1,34 @@
+"""How an engine is set up. These are the keyword arguments of `LLM`, and the command line's flags."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, get_args, get_origin
+
+from tokenloom.errors import LoadError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Device = Literal["auto", "cpu", "cuda"]
+Dtype = Literal["auto", "bf16", "fp16", "fp32"]
+Kernels = Literal["auto", "reference"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """None leaves the choice to the engine."""
+
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    kernels: Kernels = "auto"
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_tokens: int | None = None
+    max_step_tokens: int | None = None
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, flag = getattr(self, option.name), "--" + option.name.replace("_", "-")
+            if get_origin(option.type) is Literal and value not in get_args(option.type):
+                raise LoadError(f"{flag} must be one of {', '.join(get_args(option.type))}, not {value!r}.")
+            if option.type == int | None and not (value is None or (isinstance(value, int) and value > 0)):
+                raise LoadError(f"{flag} must be a whole number of at least 1, not {value!r}.")

@@ -1,0 +1,82 @@
+"""The small records that cross the engine's layers. All of them speak in token ids."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tokenloom.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True, kw_only=True)
+class Request:
+    """One choice of one prompt. Requests are told apart by identity."""
+
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int  # at least 1, and no more than the context has room for
+    seed: int = 0
+    choice: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    # Called with each token as it is committed; True ends the reply there.
+    should_stop: Callable[[int], bool] = lambda token: False
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One sequence's share of a step: compute tokens[start:stop]."""
+
+    request: Request
+    tokens: list[int]  # the prompt and the reply so far
+    start: int
+    stop: int
+    blocks: list[int]
+
+    @property
+    def outputs(self) -> int:
+        """How many of the chunk's last rows need logits."""
+        return int(self.stop == len(self.tokens))
+
+
+class BlockCopy(NamedTuple):
+    source: int
+    target: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    chunks: list[Chunk]
+    copies: list[BlockCopy]  # made in order, before the forward pass
+
+
+class Pick(NamedTuple):
+    """The token chosen from one row of logits. It is negative if the row had nothing to choose."""
+
+    token: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its log-probability
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a request ended and what it cost. Times are seconds since it arrived."""
+
+    reason: FinishReason
+    generated_tokens: int
+    cached_tokens: int
+    started: float
+    first_token: float
+    finished: float
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEvent:
+    """What one step did for one request. The last event has an outcome."""
+
+    request: Request
+    picks: tuple[Pick, ...]
+    outcome: Outcome | None = None

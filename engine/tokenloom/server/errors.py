@@ -1,0 +1,65 @@
+"""Gives every failure the shape that clients expect, in place of FastAPI's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from tokenloom.errors import GenerationError, RequestError
+from tokenloom.server.wire import error_body, json_response
+
+
+def error_response(status: int, message: str, field: str | None = None, code: str | None = None) -> Response:
+    return json_response(error_body(status, message, field, code), status)
+
+
+def explain(problems: Sequence[Any]) -> RequestError:
+    """The first of pydantic's findings, as a sentence that names the field."""
+    problem = problems[0]
+    context, path = problem.get("ctx", {}), problem["loc"][1:]
+    if isinstance(context.get("error"), RequestError):
+        return context["error"]
+    if problem["type"] == "json_invalid":
+        return RequestError(f"The body is not valid JSON: {context['error']} at character {path[0]}.")
+    if not path:
+        return RequestError("The body must be a JSON object.")
+    field = str(path[0])
+    for step in path[1:]:
+        if isinstance(step, int):
+            field += f"[{step}]"
+        elif step.isidentifier() and step not in ("str", "int", "bool"):  # not the name of a union's branch
+            field += f".{step}"
+        else:
+            break
+    return RequestError(
+        f"{field} is required." if problem["type"] == "missing" else f"{field}: {problem['msg']}.", field
+    )
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refused(request: Request, error: RequestError) -> Response:
+        return error_response(400, str(error), error.field, error.code)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return await refused(request, explain(error.errors()))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path}."
+        if error.status_code == 404:
+            message += " The base URL for OpenAI clients ends in /v1, and /openapi.json lists the routes."
+        response = error_response(error.status_code, message)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(GenerationError)
+    async def failed(request: Request, error: GenerationError) -> Response:
+        return error_response(500, str(error))
+
+    @app.exception_handler(Exception)
+    async def crashed(request: Request, error: Exception) -> Response:
+        return error_response(500, f"The server failed with {type(error).__name__}. Its log has the details.")

@@ -1,0 +1,61 @@
+"""What the protocols share: how a body is read, how an error is shaped, and server-sent events."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, ClassVar, Protocol
+
+from fastapi import Response
+from pydantic import BaseModel, model_validator
+
+from tokenloom.errors import RequestError
+from tokenloom.text.events import Delta
+
+Json = dict[str, Any]
+
+
+class Body(BaseModel):
+    """Null means left out. An unknown field is ignored, unless it is known to change the reply."""
+
+    # field: the values, beside empty ones, with which it changes nothing
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        for name, harmless in cls.unsupported.items():
+            if body.get(name) and body[name] not in harmless:
+                raise RequestError(f"{name} is not supported. Leave it out.", name)
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class Adapter(Protocol):
+    """Writes one reply in one protocol."""
+
+    def whole(self, deltas: list[Delta]) -> Json: ...
+
+    def streamed(self, delta: Delta) -> Iterable[str]: ...
+
+    def ending(self) -> Iterable[str]: ...
+
+    def failure(self, message: str) -> Iterable[str]:
+        """Ends a stream that can't go on."""
+
+
+def to_json(value: Any) -> str:
+    # In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
+    return json.dumps(value, separators=(",", ":"))
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+def sse(value: Json) -> str:
+    return f"data: {to_json(value)}\n\n"
+
+
+def error_body(status: int, message: str, field: str | None = None, code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}

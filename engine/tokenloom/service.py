@@ -1,0 +1,134 @@
+"""A loaded model at work: prompts in, text events out. The Python API and the server both stand on it."""
+
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from tokenloom.core.build import build_engine
+from tokenloom.core.thread import EngineThread
+from tokenloom.errors import LoadError, RequestError
+from tokenloom.model.devices import DTYPES, choose_device, choose_dtype, open_kernels
+from tokenloom.options import Options
+from tokenloom.params import SamplingParams
+from tokenloom.plan import Request
+from tokenloom.text.chat import ChatRenderer, Prompt
+from tokenloom.text.events import Delta
+from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.writer import ReplyWriter
+from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
+from tokenloom_weights.checkpoint import open_checkpoint
+from tokenloom_weights.spec import CheckpointError
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A caller's request, checked and ready to start: one engine request for each choice of each prompt."""
+
+    writers: dict[Request, ReplyWriter]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.writers if request.choice == 0)
+
+
+class Service:
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        try:
+            device = choose_device(options)
+            checkpoint = open_checkpoint(model)
+            self.tokenizer = Tokenizer(checkpoint.tokenizer_file)
+            self.chat = ChatRenderer(self.tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+            self.kernels = open_kernels(options, device, choose_dtype(options, device, checkpoint.dtype))
+            self.engine = build_engine(checkpoint, self.kernels, options)
+        except (CheckpointError, DeviceError) as error:
+            raise LoadError(str(error)) from error
+        self.name, self.vocab_size = checkpoint.name, checkpoint.spec.vocab_size
+        self.context = self.engine.runner.context
+        self._defaults: dict[str, Any] = checkpoint.sampling_defaults
+        eos = checkpoint.special_tokens.get("eos_token")
+        self._end_tokens = checkpoint.end_tokens | {
+            i for i, text in self.tokenizer.control.items() if text == eos
+        }
+        self._thread = EngineThread(self.engine)
+
+    def describe(self) -> dict[str, str]:
+        pool = self.engine.runner.pool.blocks
+        dtype = next(name for name, dtype in DTYPES.items() if dtype == self.kernels.dtype)
+        return {
+            "model": f"{self.name} ({dtype})",
+            "device": str(self.kernels.device),
+            "kernels": self.kernels.describe(),
+            "context": f"{self.context:,} tokens",
+            "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
+        }
+
+    def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self.tokenizer.encode_prompt(prompt))
+        self._check_ids(prompt, "prompt")
+        return Prompt([int(token) for token in prompt])
+
+    def prepare(self, prompts: Sequence[Prompt], params: SamplingParams) -> Job:
+        """Refuses with a RequestError whatever the engine couldn't finish."""
+        self._check_ids(list(params.logit_bias), "logit_bias")
+        unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
+        params = replace(params, **unset)
+        end_tokens = frozenset() if params.ignore_eos else self._end_tokens
+        writers: dict[Request, ReplyWriter] = {}
+        for prompt in prompts:
+            room = self._room_after(prompt)
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
+            for choice in range(params.n):
+                writer = ReplyWriter(len(writers), self.tokenizer, prompt, stops, end_tokens)
+                request = Request(
+                    prompt=prompt.tokens,
+                    params=params,
+                    max_tokens=min(params.max_tokens or room, room),
+                    seed=seed,
+                    choice=choice,
+                    end_tokens=end_tokens,
+                    should_stop=writer.write,
+                )
+                writers[request] = writer
+        return Job(writers)
+
+    def start(self, job: Job, emit: Callable[[Delta], None]) -> None:
+        """`emit` is called on the engine's thread. Each choice's last delta has a finish."""
+        self._thread.submit(job.writers, lambda event: emit(job.writers[event.request].delta(event)))
+
+    def cancel(self, job: Job) -> None:
+        self._thread.cancel(job.writers)
+
+    def close(self) -> None:
+        self._thread.close()
+        self.kernels.close()
+
+    def _check_ids(self, tokens: Sequence[int], field: str) -> None:
+        for token in tokens:
+            if not (isinstance(token, int | Integral) and 0 <= token < self.vocab_size):
+                raise RequestError(
+                    f"{field} holds {token!r}, but this model's token ids run from 0 to {self.vocab_size - 1}.",
+                    field,
+                )
+
+    def _room_after(self, prompt: Prompt) -> int:
+        length = len(prompt.tokens)
+        if length == 0:
+            raise RequestError(
+                f"{prompt.field} comes to no tokens. Give the model something to continue.", prompt.field
+            )
+        if length >= self.context:
+            # Agents look for the first sentence, word for word, to know that they should compact.
+            raise RequestError(
+                f"This model's maximum context length is {self.context} tokens. However, your prompt has "
+                f"{length} tokens, which leaves no room for a reply. Shorten the {prompt.field}.",
+                prompt.field,
+                "context_length_exceeded",
+            )
+        if max(prompt.tokens) >= self.vocab_size:  # a tokenizer can know tokens that its model doesn't
+            self._check_ids(prompt.tokens, prompt.field)
+        return self.context - length

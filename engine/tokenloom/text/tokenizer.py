@@ -1,0 +1,107 @@
+"""Text to token ids and back, such that only trusted text can make a control token.
+
+The tokenizer is loaded with each control token renamed to an alias that holds a secret. "<|im_end|>"
+is then ordinary text to it, and becomes the control token only if `encode` swaps in the alias, which
+it does unless `guard` has marked that text as somebody's words.
+"""
+
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+
+import tokenizers
+
+from tokenloom.errors import LoadError
+
+# Its thread pool would spin on the cores that the kernels need.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+# Some control tokens aren't flagged as special, such as <tool_call> and [TOOL_RESULTS].
+MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies spell the printable bytes as themselves, and the rest from U+0100 up.
+PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+
+
+def well_formed(text: str) -> str:
+    """Half of a surrogate pair, as left by a client that cut a string in an emoji, becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def any_of(texts: list[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+class Tokenizer:
+    def __init__(self, file: Path) -> None:
+        try:
+            config = json.loads(file.read_bytes()) | {"truncation": None, "padding": None}
+            original = tokenizers.Tokenizer.from_str(json.dumps(config))
+        except Exception as error:  # the library raises nothing narrower
+            raise LoadError(f"{file} is not a usable tokenizer ({error}). Download it again.") from error
+        added = original.get_added_tokens_decoder()
+        self.special = {index: token.content for index, token in added.items() if token.special}
+        self.control = self.special | {i: t.content for i, t in added.items() if MARKUP.fullmatch(t.content)}
+        self.size = max(original.get_vocab().values()) + 1
+        self._pieces = token_bytes(original, config)
+        # SentencePiece writes a space before the first word, and takes it off again when decoding.
+        plain = original.encode("a", add_special_tokens=False).ids
+        self.leading_space = b"".join(map(self.piece, plain)).startswith(b" ")
+        wrapped = original.encode("a").ids
+        self.start_tokens = wrapped[: wrapped.index(plain[0])] if plain else []
+        del original
+
+        self._mark = secrets.token_hex(8)
+        self._aliases = {text: f"<{self._mark}:{index}>" for index, text in self.control.items()}
+        self._control_text = re.compile(any_of(list(self.control.values())))
+        self._starts_control = re.compile(f"(?=(?:{self._control_text.pattern}))(?s:.)")
+        self._starts_special = re.compile(f"(?=(?:{any_of(list(self.special.values()))}))(?s:.)")
+        for token in config.get("added_tokens", []):
+            token["content"] = self._aliases.get(token["content"], token["content"])
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps(config))
+        names = {index: self._aliases.get(token.content, token.content) for index, token in added.items()}
+        self._real_ids = {self._inner.token_to_id(name): index for index, name in names.items()}
+
+    def guard(self, text: str, markup: bool = True) -> str:
+        """Marks control-token text so that `encode` leaves it as text. With `markup` off, only special tokens'."""
+        return (self._starts_control if markup else self._starts_special).sub(rf"\g<0>{self._mark}!", text)
+
+    def unguard(self, text: str) -> str:
+        return text.replace(f"{self._mark}!", "")
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no tokens of its own."""
+        text = self.unguard(self._control_text.sub(lambda found: self._aliases[found[0]], well_formed(text)))
+        # The batch form lets go of the interpreter lock while it works.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
+        return [self._real_ids.get(index, index) for index in encoding.ids]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt: control tokens count, and it begins as the model expects, but never twice."""
+        tokens, start = self.encode(text), self.start_tokens
+        return tokens if tokens[: len(start)] == start else start + tokens
+
+    def piece(self, token: int) -> bytes:
+        """What the token stands for, which may be part of a character. A padding id stands for nothing."""
+        return self._pieces.get(token, b"")
+
+
+def token_bytes(tokenizer: tokenizers.Tokenizer, config: dict) -> dict[int, bytes]:
+    byte_level = "ByteLevel" in json.dumps([config.get("decoder"), config.get("pre_tokenizer")])
+
+    def spelled(piece: str) -> bytes:
+        if byte_level and all(letter in BYTE_OF for letter in piece):
+            return bytes(map(BYTE_OF.__getitem__, piece))
+        if byte := BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    pieces = {index: spelled(piece) for piece, index in tokenizer.get_vocab(with_added_tokens=False).items()}
+    added = tokenizer.get_added_tokens_decoder().items()
+    return pieces | {index: token.content.encode() for index, token in added if index not in pieces}

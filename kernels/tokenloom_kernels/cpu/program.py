@@ -1,0 +1,170 @@
+"""Runs a table of operations on several threads in one call: the CPU's answer to a CUDA graph.
+
+Each operation is cut into tasks, and all tasks are numbered in one series. A thread claims the next
+number, waits until every task of the earlier operations is done, and runs its own. Threads wait for
+tasks and never for each other, so a thread that is late or absent holds nobody up.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replace, pause, yield_core
+from tokenloom_kernels.cpu.attention import Attention, attention, attention_tasks
+from tokenloom_kernels.cpu.forms import FORM
+from tokenloom_kernels.cpu.instruction import decode, encode
+from tokenloom_kernels.cpu.matmul import Embed, Linear, embed, linear, linear_tasks
+from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer
+from tokenloom_kernels.cpu.rowwise import (
+    Activate,
+    AddNorm,
+    Narrow,
+    RotateAndStore,
+    TakeRows,
+    activate,
+    add_norm,
+    narrow_row,
+    rotate_and_store,
+    take_row,
+)
+
+OPERATIONS = (Linear, Attention, AddNorm, Activate, RotateAndStore, Embed, TakeRows, Narrow)
+LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARROW = range(len(OPERATIONS))
+
+# The words of an instruction. Its row count is read through a pointer, so one table fits any batch.
+OPERATION, ROWS_AT, FIRST_TASK, END_TASK, ARGUMENTS = range(5)
+WORDS = ARGUMENTS + max(len(operation._fields) for operation in OPERATIONS)
+
+# The words that the threads share, each on a cache line of its own. The counters only ever rise.
+CLAIMED, DONE, POSTED, TABLE = range(0, 64, 16)
+BOARD_WORDS = 64
+
+TASK_ROWS = 4  # for operations that go a row at a time
+SPINS = 200  # before a waiting thread offers its core to others
+LINGER = 4000  # such offers, a millisecond or two, before an idle helper goes to sleep
+
+
+class Program:
+    def __init__(self) -> None:
+        self._instructions: list[list[int]] = []
+        self._tensors: list[Tensor] = []  # the table holds addresses, so these must outlive it
+
+    def add(self, arguments: NamedTuple, rows: Tensor) -> None:
+        words = [OPERATIONS.index(type(arguments)), rows.data_ptr(), 0, 0, *encode(arguments)]
+        self._instructions.append(words + [0] * (WORDS - len(words)))
+        self._tensors += [value.detach() for value in (rows, *arguments) if isinstance(value, Tensor)]
+
+    @cached_property
+    def table(self) -> NDArray[np.int64]:
+        return np.array(self._instructions, np.int64)
+
+
+@kernel
+def count_tasks(instruction: Pointer, like: Any) -> int:
+    rows, words = np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]), instruction + ARGUMENTS
+    if instruction[OPERATION] == LINEAR:
+        return linear_tasks(decode(Linear, words, like), rows)
+    if instruction[OPERATION] == ATTENTION:
+        return attention_tasks(decode(Attention, words, like))
+    return (rows + TASK_ROWS - 1) // TASK_ROWS
+
+
+@kernel
+def run_task(instruction: Pointer, task: int, scratch: Pointer, like: Any) -> None:
+    rows, words = np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]), instruction + ARGUMENTS
+    operation = instruction[OPERATION]
+    if operation == LINEAR:
+        linear(decode(Linear, words, like), rows, task)
+    elif operation == ATTENTION:
+        attention(decode(Attention, words, like), task, scratch)
+    else:
+        for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
+            if operation == ADD_NORM:
+                add_norm(decode(AddNorm, words, like), row)
+            elif operation == ACTIVATE:
+                activate(decode(Activate, words, like), row)
+            elif operation == ROTATE_AND_STORE:
+                rotate_and_store(decode(RotateAndStore, words, like), row, scratch)
+            elif operation == EMBED:
+                embed(decode(Embed, words, like), row)
+            elif operation == TAKE_ROWS:
+                take_row(decode(TakeRows, words, like), row)
+            else:
+                narrow_row(decode(Narrow, words, like), row)
+
+
+@kernel
+def wait_for(counter: Pointer, count: int, patience: int) -> bool:
+    """Whether the counter reached `count` within `patience` tries."""
+    for attempt in range(patience):
+        if atomic_read(counter) >= count:
+            return True
+        if attempt < SPINS:
+            pause()
+        else:
+            yield_core()
+    return False
+
+
+FOR_EVER = 2**62
+
+
+@kernel
+def take_tasks(board: Pointer, scratch: Pointer, like: Any) -> None:
+    """Returns when every task that is posted now has been claimed."""
+    posted, index = atomic_read(board + POSTED), 0
+    while True:
+        task = atomic_read(board + CLAIMED)
+        if task >= posted:
+            return
+        # The table can't be replaced until this task is done, so it is read only after the claim.
+        if atomic_replace(board + CLAIMED, task, task + 1):
+            table = pointer(board[TABLE], np.int64(0))
+            while task >= table[index * WORDS + END_TASK]:
+                index += 1
+            instruction = table + index * WORDS
+            wait_for(board + DONE, instruction[FIRST_TASK], np.int64(FOR_EVER))
+            run_task(instruction, task - instruction[FIRST_TASK], scratch, like)
+            atomic_add(board + DONE, 1)
+
+
+def compile_work(sources: str) -> Callable[..., None]:
+    @njit(nogil=True, cache=True, error_model="numpy")
+    def work(board_at: int, scratch_at: int, like: Any, table_at: int, length: int) -> None:
+        """With a table, posts it and returns when it has run. Without, helps until work stops coming."""
+        _ = sources  # Numba keys its cache on a closure, but on no other file than this one
+        board, scratch = pointer(board_at, np.int64(0)), pointer(scratch_at, np.float32(0))
+        if not table_at:
+            while wait_for(board + POSTED, atomic_read(board + CLAIMED) + 1, np.int64(LINGER)):
+                take_tasks(board, scratch, like)
+            return
+        end = board[POSTED]
+        for index in range(length):
+            instruction = pointer(table_at, np.int64(0)) + index * WORDS
+            instruction[FIRST_TASK] = end
+            end += count_tasks(instruction, like)
+            instruction[END_TASK] = end
+        board[TABLE] = table_at
+        atomic_add(board + POSTED, end - board[POSTED])
+        take_tasks(board, scratch, like)
+        wait_for(board + DONE, end, np.int64(FOR_EVER))
+
+    return work
+
+
+def sources_digest() -> str:
+    package = Path(__file__).parent
+    files = [*sorted(package.glob("*.py")), package.parent / "operands.py"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
+
+
+import os
+
+work = compile_work(sources_digest() + os.environ.get("LA", "") + os.environ.get("N3", ""))

@@ -1,0 +1,76 @@
+"""The threads that run programs: the caller, and helpers that sleep whenever work stops coming.
+
+They are ordinary Python threads inside one call that holds no interpreter lock. Between the steps of
+a reply a helper stays in that call, so it needs neither waking nor the lock.
+"""
+
+import math
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tokenloom_kernels.cpu.attention import SCRATCH_FLOATS
+from tokenloom_kernels.cpu.memory import untouched
+from tokenloom_kernels.cpu.program import BOARD_WORDS, work
+
+CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if CGROUP_QUOTA.exists():
+        quota, period = CGROUP_QUOTA.read_text().split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+class Team:
+    def __init__(self, threads: int, like: Any) -> None:
+        self.threads, self._like = threads, like
+        self._board, self._scratch = untouched(8 * BOARD_WORDS), untouched(4 * SCRATCH_FLOATS)
+        self._one_at_a_time = threading.Lock()
+        self._helpers: list[Helper] = []
+        self.run(np.zeros((0, 1), np.int64))  # compiles, or loads what was compiled before
+        self._helpers += [Helper(self._board, like) for _ in range(threads - 1)]
+        # Also at exit, since a helper must be out of the compiled code before that is unloaded.
+        self.close = weakref.finalize(self, dismiss, self._helpers)
+
+    def run(self, table: NDArray[np.int64]) -> None:
+        with self._one_at_a_time:
+            for helper in self._helpers:
+                helper.wanted.set()
+            work(self._board.data_ptr(), self._scratch.data_ptr(), self._like, table.ctypes.data, len(table))
+
+
+class Helper(threading.Thread):
+    def __init__(self, board: Any, like: Any) -> None:
+        super().__init__(name="tokenloom-kernels", daemon=True)
+        self.wanted, self.dismissed = threading.Event(), False
+        self._board, self._like = board, like
+        self.start()
+
+    def run(self) -> None:
+        scratch = untouched(4 * SCRATCH_FLOATS)
+        while not self.dismissed:
+            work(self._board.data_ptr(), scratch.data_ptr(), self._like, 0, 0)
+            self.wanted.wait()
+            self.wanted.clear()
+
+
+def dismiss(helpers: list[Helper]) -> None:
+    for helper in helpers:
+        helper.dismissed = True
+        helper.wanted.set()
+    for helper in helpers:
+        if helper is not threading.current_thread():  # the collector may call this on any thread
+            helper.join()

@@ -1,0 +1,125 @@
+"""A few rows by a few vectors of running sums, held in registers: the heart of every product.
+
+One step of a product multiplies a column of x by a row of w and adds the result to the whole tile.
+Each loaded vector of w is then used once for every row, which is what lets arithmetic outrun memory.
+An output is always summed from first term to last, so the tile's shape never changes its bits.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from tokenloom_kernels.cpu.forms import FEATURES, FORM
+from tokenloom_kernels.cpu.memory import BF16_PAIR, I64, call
+from tokenloom_kernels.cpu.vector import (
+    FLOATS,
+    LANES,
+    WORDS,
+    broadcast,
+    filled,
+    multiply_add,
+    read_lanes,
+    widen,
+    write_lanes,
+)
+
+STRIP = FORM.strip
+
+
+class TileType(types.Type):
+    def __init__(self, rows: int, vectors: int) -> None:
+        self.rows, self.vectors = rows, vectors
+        self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
+        super().__init__(f"Tile({rows}, {vectors})")
+
+
+@register_model(TileType)
+class TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: TileType) -> None:
+        super().__init__(manager, tile, ir.ArrayType(FLOATS, len(tile.cells)))
+
+
+def offset(builder: Any, start: Any, stride: Any, times: int, more: int = 0) -> Any:
+    return builder.gep(start, [builder.add(builder.mul(stride, I64(times)), I64(more))])
+
+
+def gathered(builder: Any, sums: list[Any]) -> Any:
+    tile = ir.Constant(ir.ArrayType(FLOATS, len(sums)), ir.Undefined)
+    for index, value in enumerate(sums):
+        tile = builder.insert_value(tile, value, index)
+    return tile
+
+
+def split_pairs(builder: Any, pairs: Any) -> list[Any]:
+    first, second = builder.shl(pairs, filled(WORDS, 16)), builder.and_(pairs, filled(WORDS, 0xFFFF0000))
+    return [builder.bitcast(first, FLOATS), builder.bitcast(second, FLOATS)]
+
+
+class BFloatType(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    if "avx512bf16" in FEATURES:
+        pairs = ir.VectorType(BFloatType(), 2 * LANES)
+        a, b = builder.bitcast(a, pairs), builder.bitcast(b, pairs)
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
+    # What that instruction does, spelled out, for a form that was forced on another processor.
+    for x, y in reversed(list(zip(split_pairs(builder, a), split_pairs(builder, b), strict=True))):
+        sums = multiply_add(builder, x, y, sums)
+    return sums
+
+
+@intrinsic(prefer_literal=True)
+def load_tile(typing: Any, start: Any, stride: Any, rows: Any, columns: Any) -> Any:
+    """`rows` and `columns` are constants. A stride of 0 starts every row from the same values."""
+    if not isinstance(rows, types.IntegerLiteral) or not isinstance(columns, types.IntegerLiteral):
+        return None
+    tile = TileType(rows.literal_value, columns.literal_value // LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        places = [offset(builder, values[0], values[1], row, vector * LANES) for row, vector in tile.cells]
+        return gathered(builder, [read_lanes(builder, place) for place in places])
+
+    return tile(start, types.int64, rows, columns), emit
+
+
+@intrinsic
+def store_tile(typing: Any, start: Any, stride: Any, tile: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for index, (row, vector) in enumerate(tile.cells):
+            place = offset(builder, values[0], values[1], row, vector * LANES)
+            write_lanes(builder, place, builder.extract_value(values[2], index))
+
+    return types.void(start, types.int64, tile), emit
+
+
+@intrinsic
+def add_outer(typing: Any, tile: Any, x: Any, x_stride: Any, w: Any, strip_stride: Any) -> Any:
+    """tile[row, column] += x[row * x_stride] * w[column], where each strip of w is `strip_stride` on.
+
+    If w holds pairs, this is two such steps at once, and x gives two values a row.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, x_start, x_stride, w_start, strip_stride = values
+        sums = [builder.extract_value(start, index) for index in range(len(tile.cells))]
+        places = [divmod(vector * LANES, STRIP) for vector in range(tile.vectors)]
+        raw = [read_lanes(builder, offset(builder, w_start, strip_stride, *place)) for place in places]
+        if x.dtype == BF16_PAIR:
+            multiply, steps = dot_pairs, [raw]
+        elif w.dtype == BF16_PAIR:
+            multiply, steps = multiply_add, list(zip(*(split_pairs(builder, r) for r in raw), strict=True))
+        else:
+            multiply, steps = multiply_add, [[widen(builder, r, w.dtype) for r in raw]]
+        for step, weights in enumerate(steps):
+            for row in range(tile.rows):
+                value = broadcast(builder, builder.load(offset(builder, x_start, x_stride, row, step)))
+                for index, weight in enumerate(weights, row * tile.vectors):
+                    sums[index] = multiply(builder, value, weight, sums[index])
+        return gathered(builder, sums)
+
+    return tile(tile, x, types.int64, w, types.int64), emit

@@ -1,0 +1,150 @@
+"""The scheduler and the caches, with no model.
+
+A stand-in writes into each slot the whole text up to that token, and checks every slot that
+attention would read. A wrong block, a stale one or a missed copy therefore fails at once.
+"""
+
+from driving import assert_no_block_leaked
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenloom.cache.paged import PagedCache
+from tokenloom.core.scheduler import Scheduler
+from tokenloom.params import SamplingParams
+from tokenloom.plan import Pick, Request
+
+BLOCK = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+def ask(prompt, max_tokens=1, **more):
+    return Request(prompt=list(prompt), params=SamplingParams(), max_tokens=max_tokens, **more)
+
+
+class Loop:
+    def __init__(self, blocks=16, step_tokens=8, max_running=4, reuse=True):
+        self.scheduler = Scheduler(PagedCache(blocks, BLOCK, b"model", reuse), step_tokens, max_running)
+        self.memory = [[None] * BLOCK for _ in range(blocks)]
+        self.replies, self.outcomes, self.computed = {}, {}, 0
+
+    def add(self, *requests):
+        for request in requests:
+            self.replies[request] = []
+            self.scheduler.add(request)
+
+    def step(self):
+        plan, picks = self.scheduler.plan(), []
+        assert 0 < sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.scheduler.step_tokens
+        for source, target in plan.copies:
+            self.memory[target] = list(self.memory[source])
+        for chunk in plan.chunks:
+            self.computed += chunk.stop - chunk.start
+            for at in range(chunk.start, chunk.stop):
+                self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = chunk.tokens[: at + 1]
+        for chunk in plan.chunks:
+            for at in range(chunk.stop):
+                assert self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] == chunk.tokens[: at + 1]
+            picks += [Pick(next_token(chunk.tokens))] * chunk.outputs
+        self.record(self.scheduler.commit(plan, picks))
+        return plan
+
+    def cancel(self, request):
+        self.record(self.scheduler.finish(request, "cancelled"))
+
+    def record(self, events):
+        for event in events:
+            assert event.request not in self.outcomes
+            self.replies[event.request] += [pick.token for pick in event.picks]
+            if event.outcome:
+                self.outcomes[event.request] = event.outcome
+
+    def finish(self, *requests):
+        """The cached tokens of each request."""
+        self.add(*requests)
+        for _ in range(5000):
+            if self.scheduler.busy:
+                self.step()
+        assert_no_block_leaked(self.scheduler.cache)
+        return [self.outcomes[request].cached_tokens for request in requests]
+
+
+def expected_reply(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens[len(request.prompt) :]
+
+
+STEMS = [[], [0] * 9, [0, 0, 0, 0, 1, 1], [1, 2] * 4]
+ARRIVAL = st.tuples(
+    st.sampled_from(STEMS), st.lists(st.integers(0, 2), min_size=1, max_size=4), st.integers(1, 11)
+)
+ACTION = st.one_of(ARRIVAL, ARRIVAL, st.just("step"), st.just("step"), st.integers(0, 50))
+
+
+@settings(max_examples=400)
+@given(st.lists(ACTION, min_size=10, max_size=60), st.integers(6, 10), st.integers(1, 12), st.booleans())
+def test_every_live_request_finishes_rightly_and_no_block_leaks(actions, blocks, step_tokens, reuse):
+    loop = Loop(blocks, step_tokens, min(step_tokens, 4), reuse)
+    for action in actions:
+        if isinstance(action, tuple):
+            loop.add(ask(action[0] + action[1], action[2]))
+        elif action == "step":
+            if loop.scheduler.busy:
+                loop.step()
+        elif loop.replies:
+            loop.cancel(list(loop.replies)[action % len(loop.replies)])
+    loop.finish()
+    for request, reply in loop.replies.items():
+        cut = len(reply) if loop.outcomes[request].reason == "cancelled" else None
+        assert reply == expected_reply(request)[:cut]
+
+
+def test_reuse_goes_past_the_last_whole_block_but_spares_the_last_token():
+    loop = Loop()
+    assert loop.finish(ask(range(10))) == [0]
+    assert loop.finish(ask(range(15))) == [10]
+    assert loop.finish(ask([*range(6), 99, 99])) == [6]
+    assert loop.finish(ask(range(8))) == [7]
+
+
+def test_repeating_a_request_takes_no_more_blocks():
+    loop = Loop()
+    for _ in range(3):
+        loop.finish(ask(range(10), 4))
+    assert len(loop.scheduler.cache.pool.idle) == 4
+
+
+def test_eviction_takes_the_tail_of_the_least_recently_used_text():
+    loop = Loop(blocks=7)
+    old, recent = list(range(12)), list(range(100, 112))
+    loop.finish(ask(old))
+    loop.finish(ask(recent))
+    loop.finish(ask(range(200, 208)))
+    assert loop.finish(ask([*old[:11], 5])) == [8]
+
+
+def test_twins_wait_for_the_first_and_compute_only_their_last_token():
+    loop = Loop()
+    assert loop.finish(*[ask(range(18)) for _ in range(3)]) == [0, 17, 17]
+    assert loop.computed == 18 + 1 + 1
+
+
+def test_a_twin_takes_over_from_one_that_is_cancelled():
+    loop, first, second = Loop(), ask(range(18)), ask(range(18))
+    loop.add(first, second)
+    loop.step()
+    loop.cancel(first)
+    loop.finish()
+    assert (loop.outcomes[second].cached_tokens, loop.computed) == (8, 18)
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
+    loop, stream = Loop(blocks=32), ask([1], 20)
+    loop.add(stream, ask(range(50, 120)))
+    for steps in range(1, 9):
+        assert len(loop.step().chunks) == 2
+        assert len(loop.replies[stream]) == steps

@@ -1,0 +1,73 @@
+"""The forms that this processor wouldn't choose, each in a process of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokenloom_kernels.cpu.forms import FEATURES, choose_form
+
+OPERATIONS = Path(__file__).with_name("test_operations.py")
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("features", "name"),
+    [
+        ("avx2 fma avx512f avx512bw avx512bf16 sse4a", "avx512-bf16"),
+        ("avx2 fma avx512f avx512bw avx512bf16", "avx512"),
+        ("avx2 fma", "avx2"),
+        ("avx", "portable"),
+    ],
+)
+def test_the_form_follows_the_processors_features(features, name):
+    assert choose_form(frozenset(features.split())).name == name
+
+
+@pytest.mark.parametrize(
+    "form", sorted({"avx512-bf16", "avx512", "avx2", "neon"} - {choose_form(FEATURES).name})
+)
+def test_another_form_passes_the_kernel_tests(form):
+    python("-m", "pytest", "-q", OPERATIONS, "-k", "bf16", TOKENLOOM_CPU_FORM=form)
+
+
+@x86_only
+def test_the_oldest_x86_processor_passes_the_kernel_tests():
+    python(
+        "-m", "pytest", "-q", OPERATIONS, "-k", "fp16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2"
+    )
+
+
+TILE_ASSEMBLY = """
+import numba, numpy as np
+from tokenloom_kernels.cpu.instruction import decode
+from tokenloom_kernels.cpu.matmul import Linear, product_6
+from tokenloom_kernels.cpu.memory import pointer
+
+@numba.njit("void(int64)")
+def run(words):
+    op = decode(Linear, pointer(words, np.int64(0)), np.uint16(0))
+    product_6(op, words, words, op.weights, words)
+
+print(*product_6.inspect_asm().values())
+"""
+
+
+@x86_only
+def test_the_pair_product_compiles_to_its_instruction_with_the_tile_in_registers():
+    assembly = python("-c", TILE_ASSEMBLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=ZEN_4).splitlines()
+    assert sum("vdpbf16ps" in line and "zmm" in line for line in assembly) >= 24
+    assert not [line for line in assembly if "zmm" in line and "(%rsp)" in line]

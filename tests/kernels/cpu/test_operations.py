@@ -1,0 +1,112 @@
+"""Each CPU kernel against its plain twin. test_forms.py runs this file again for the other forms."""
+
+import math
+
+import pytest
+import torch
+from paged import filled_pool, paged_batch
+from torch.testing import assert_close
+
+from tokenloom_kernels.cpu.backend import CpuKernels
+from tokenloom_kernels.cpu.forms import FORM
+from tokenloom_kernels.operands import KVShape, Norm
+from tokenloom_kernels.reference import ReferenceKernels
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
+RAGGED = [(1, 1), (1, 32), (1, 33), (5, 257), (70, 70), (3, 600), (40, 290), (2, 256)]
+
+
+@pytest.fixture(scope="module", params=DTYPES)
+def kernels(request):
+    kernels = CpuKernels(DTYPES[request.param], threads=3)
+    yield kernels
+    kernels.close()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 17, 97, 200])
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 64), (1100, 96), (65, 37)])
+def test_linear_matches_the_reference(kernels, rows, outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs).to(kernels.dtype), torch.randn(outputs)
+    x = torch.randn(rows, inputs)
+    rounded = x.to(kernels.dtype) if FORM.bf16_dot and kernels.dtype == torch.bfloat16 else x
+    wanted = rounded.double() @ weight.double().T + bias
+    assert_close(kernels.linear(x, kernels.pack(weight, bias)), wanted.float(), atol=1e-4, rtol=1e-5)
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch(kernels):
+    matrix, x = kernels.pack(torch.randn(200, 300)), torch.randn(120, 300)
+    whole = kernels.linear(x, matrix)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13):
+        assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
+
+
+def test_a_packed_matrix_gives_its_rows_back(kernels):
+    weight = (torch.randn(1100, 37) * torch.logspace(-7, 2, 37)).to(kernels.dtype)
+    matrix, ids = kernels.pack(weight), torch.tensor([0, 1099, 64, 17, 17], dtype=torch.int32)
+    assert torch.equal(kernels.unpack(matrix), weight)
+    assert torch.equal(kernels.embed(matrix, ids), weight[ids].float())
+    assert torch.equal(kernels.take_rows(weight.float(), ids), weight[ids].float())
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("width", [37, 960])
+@pytest.mark.parametrize("added", [False, True])
+def test_add_norm_matches_the_reference(kernels, centred, width, added):
+    norm = Norm(torch.randn(width), torch.randn(width) if centred else None, 1e-5, centred)
+    ours, update = torch.randn(9, width) + 3, torch.randn(9, width) if added else None
+    theirs = ours.clone()
+    assert_close(kernels.add_norm(ours, update, norm), REFERENCE.add_norm(theirs, update, norm))
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activate_matches_the_reference(kernels, activation, gated):
+    x = torch.randn(7, 74) * 3
+    x[0, :5] = torch.tensor([0, 200, -200, 1e4, math.nan])
+    wanted = REFERENCE.activate(x, activation, gated)
+    assert_close(kernels.activate(x, activation, gated), wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("head_size", [10, 64, 80])
+@pytest.mark.parametrize(("rotated", "normed"), [(False, False), (True, False), (True, True)])
+def test_rotate_and_store_matches_the_reference(kernels, head_size, rotated, normed):
+    shape, batch = KVShape(2, 2, head_size), paged_batch(RAGGED, 80, pad_tokens=2)
+    ours, theirs = (
+        filled_pool(ops, shape, batch, 80) for ops in (kernels, ReferenceKernels("cpu", kernels.dtype))
+    )
+    qkv = torch.randn(len(batch.slots), 10 * head_size)
+    rotary = torch.randn(600, head_size) if rotated else None
+    norms = tuple(Norm(torch.randn(head_size), None, 1e-6, False) for _ in "qk") if normed else None
+    queries = kernels.rotate_and_store(qkv, ours.layers[1], batch, rotary, norms)
+    assert_close(queries, REFERENCE.rotate_and_store(qkv, theirs.layers[1], batch, rotary, norms))
+    for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        assert_close(our_layer.keys, their_layer.keys, equal_nan=True)
+        assert_close(our_layer.values, their_layer.values, equal_nan=True, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (4, 128)])
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 45), (True, 300), (False, None)])
+def test_attention_matches_the_reference(kernels, group, head_size, causal, window):
+    batch = paged_batch(RAGGED, 80)
+    kv = filled_pool(kernels, KVShape(2, 2, head_size), batch, 80).layers[1]
+    arguments = (torch.randn(len(batch.slots), 2 * group * head_size), kv, batch, 0.3, causal, window)
+    assert_close(kernels.attention(*arguments), REFERENCE.attention(*arguments), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_gives_a_token_the_same_bits_in_prefill_and_in_decode(kernels, window):
+    q, whole = torch.randn(600, 6 * 64), paged_batch([(600, 600)], 19)
+    kv = filled_pool(kernels, KVShape(1, 2, 64), whole, 19).layers[0]
+    prefilled = kernels.attention(q, kv, whole, 0.3, True, window)
+    for queries, length in [(1, 600), (1, 577), (4, 600), (23, 590)]:
+        part = kernels.attention(
+            q[length - queries : length], kv, paged_batch([(queries, length)], 19), 0.3, True, window
+        )
+        assert torch.equal(part, prefilled[length - queries : length])

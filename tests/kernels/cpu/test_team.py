@@ -1,0 +1,34 @@
+import threading
+import time
+
+import torch
+from serving import eventually, together
+
+from tokenloom_kernels.cpu.backend import CpuKernels
+
+
+def test_far_more_threads_than_cores_give_the_same_bits_to_concurrent_callers():
+    weight, x = torch.randn(900, 128), torch.randn(200, 128)
+    alone, crowd = CpuKernels(torch.bfloat16, 1), CpuKernels(torch.bfloat16, 12)
+    wanted, matrix = alone.linear(x, alone.pack(weight)), crowd.pack(weight)
+    results = together(*[lambda: [crowd.linear(x, matrix) for _ in range(20)]] * 3)
+    assert all(torch.equal(result, wanted) for caller in results for result in caller)
+
+
+def test_helpers_sleep_when_idle_and_end_when_closed():
+    before = set(threading.enumerate())
+    kernels = CpuKernels(torch.bfloat16, 3)
+    helpers = set(threading.enumerate()) - before
+    kernels.linear(torch.randn(4, 64), kernels.pack(torch.randn(640, 64)))
+
+    def asleep():
+        clocks = [time.pthread_getcpuclockid(helper.ident) for helper in helpers]
+        used = list(map(time.clock_gettime, clocks))
+        time.sleep(0.1)
+        return used == list(map(time.clock_gettime, clocks))
+
+    assert len(helpers) == 2
+    if hasattr(time, "pthread_getcpuclockid"):
+        eventually(asleep, 20)
+    kernels.close()
+    assert not any(helper.is_alive() for helper in helpers)

@@ -1,0 +1,89 @@
+"""Runs the real command line, and talks to a server that it started."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+TOKENLOOM = (sys.executable, "-m", "tokenloom")
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def tokenloom(*arguments, **options):
+    return subprocess.run(
+        [*TOKENLOOM, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, url, process=None, log_file=None):
+        self.url, self.process, self.log_file = url, process, log_file
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def post(self, path, **body):
+        return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
+
+    def ok(self, path, **body):
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def refusal(self, path, **body):
+        response = self.post(path, **body)
+        assert response.status_code == 400, response.text
+        return response.json()["error"]
+
+    def chunks(self, path, **body):
+        response = self.post(path, stream=True, **body)
+        assert response.status_code == 200, response.text
+        return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
+@contextmanager
+def serve(*arguments, command=TOKENLOOM, **options):
+    with tempfile.NamedTemporaryFile() as log:
+        line = [*command, "serve", *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(line, stdout=log, stderr=subprocess.STDOUT, **options)
+        file = Path(log.name)
+
+        def address():
+            assert process.poll() is None, file.read_text()
+            return re.search(r"URL +(http://\S+)/v1", file.read_text())
+
+        try:
+            server = Server(eventually(address, 600)[1], process, file)
+            with server.http:
+                yield server
+        finally:
+            process.kill()
+            process.wait()

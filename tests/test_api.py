@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from driving import assert_no_block_leaked
+from serving import GPT2, eventually, together, user
+from tiny_models import save_tiny
+
+from tokenloom import LLM, GenerationError, LoadError, RequestError, SamplingParams
+
+GREEDY = SamplingParams(max_tokens=8, temperature=0)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    with LLM(GPT2, device="cpu") as llm:
+        yield llm
+
+
+def test_gpt2_continues_a_sentence_streamed_or_not(gpt2):
+    reply = gpt2.generate("The cat sat on the", GREEDY)
+    assert reply.text == " floor, and the cat was still asleep"
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 8)
+    assert "".join(delta.text for delta in gpt2.stream("The cat sat on the", GREEDY)) == reply.text
+
+
+def test_a_model_with_no_template_stops_at_the_next_turn(gpt2):
+    history = [*user("Say a."), {"role": "assistant", "content": "a"}] * 3
+    (choice,) = gpt2.chat([*history, *user("Say a.")], SamplingParams(max_tokens=20, temperature=0)).choices
+    assert (choice.text, choice.finish_reason) == ("a", "stop")
+
+
+def test_a_seed_fixes_each_choice_and_no_seed_does_not(gpt2):
+    def texts(**settings):
+        return [c.text for c in gpt2.generate("Once", SamplingParams(max_tokens=12, **settings)).choices]
+
+    first, again, single = together(
+        lambda: texts(seed=1, n=3), lambda: texts(seed=1, n=3), lambda: texts(seed=1)
+    )
+    assert first == again
+    assert single == first[:1]
+    assert len({*first, *texts(seed=-1), *texts(), *texts()}) == 6
+
+
+def test_a_reply_ends_where_the_context_does(tiny):
+    with LLM(tiny("gpt2")) as llm:
+        reply = llm.generate([7] * 250, SamplingParams(max_tokens=1000, ignore_eos=True))
+        assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (6, "length")
+        with pytest.raises(RequestError, match="maximum context length is 256 tokens"):
+            llm.generate([7] * 256)
+
+
+def test_omitted_settings_come_from_the_generation_config(tmp_path):
+    folder = save_tiny("llama", tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    with LLM(folder) as llm:
+
+        def text(**settings):
+            return llm.generate(
+                "The cat", SamplingParams(max_tokens=20, seed=0, ignore_eos=True, **settings)
+            ).text
+
+        assert text() == text(temperature=0) != text(top_k=0)
+
+
+def test_dropping_a_stream_cancels_it(gpt2):
+    scheduler = gpt2._service.engine.scheduler
+    stream = gpt2.stream("Once", SamplingParams(ignore_eos=True))
+    next(stream)
+    (sequence,) = scheduler.running.values()
+    del stream
+    eventually(lambda: not any(scheduler.cache.pool.users))
+    assert sequence.generated < 1000
+
+
+def test_a_step_that_fails_loses_no_block_and_the_engine_goes_on(tiny, monkeypatch):
+    with LLM(tiny("llama")) as llm:
+        wanted, engine = llm.generate("The cat", GREEDY).text, llm._service.engine
+        with monkeypatch.context() as patch, pytest.raises(GenerationError, match="ZeroDivisionError"):
+            patch.setattr(engine.runner.kernels, "sample", lambda *_: 1 / 0)
+            llm.generate("The cat", GREEDY)
+        assert_no_block_leaked(engine.scheduler.cache)
+        assert llm.generate("The cat", GREEDY).text == wanted
+    with pytest.raises(GenerationError, match="closed"):
+        llm.generate("The cat")
+
+
+def test_a_model_that_cannot_load_raises_load_error(tmp_path):
+    with pytest.raises(LoadError, match=r"config\.json"):
+        LLM(tmp_path)
+
+
+def test_the_api_runs_without_the_web_stack_triton_or_linux_calls(tiny):
+    program = f"""
+import mmap, os, sys
+sys.modules.update(dict.fromkeys(["fastapi", "pydantic", "uvicorn", "transformers", "triton", "llguidance", "ray"]))
+del os.sched_getaffinity, mmap.MADV_HUGEPAGE
+from tokenloom import LLM, SamplingParams
+print(LLM({str(tiny("llama"))!r}, device="cpu").generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True)).usage)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "completion_tokens=3" in done.stdout
