@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
+
 from driving import assert_no_block_leaked
 from serving import GPT2, eventually, together, user
 from tiny_models import save_tiny
-
 from tokenloom import LLM, GenerationError, LoadError, RequestError, SamplingParams
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0)
@@ -94,10 +94,11 @@ def test_a_model_that_cannot_load_raises_load_error(tmp_path):
 def test_the_api_runs_without_the_web_stack_triton_or_linux_calls(tiny):
     program = f"""
 import mmap, os, sys
-sys.modules.update(dict.fromkeys(["fastapi", "pydantic", "uvicorn", "transformers", "triton", "llguidance", "ray"]))
+sys.modules.update(dict.fromkeys("fastapi pydantic uvicorn transformers triton llguidance ray".split()))
 del os.sched_getaffinity, mmap.MADV_HUGEPAGE
 from tokenloom import LLM, SamplingParams
-print(LLM({str(tiny("llama"))!r}, device="cpu").generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True)).usage)
+llm = LLM({str(tiny("llama"))!r}, device="cpu")
+print(llm.generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True)).usage)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

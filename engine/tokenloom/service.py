@@ -111,7 +111,7 @@ class Service:
         for token in tokens:
             if not (isinstance(token, int | Integral) and 0 <= token < self.vocab_size):
                 raise RequestError(
-                    f"{field} holds {token!r}, but this model's token ids run from 0 to {self.vocab_size - 1}.",
+                    f"{field} holds {token!r}, but the model's ids run from 0 to {self.vocab_size - 1}.",
                     field,
                 )
 

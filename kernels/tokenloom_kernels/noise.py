@@ -18,7 +18,7 @@ NOISE_SPAN = 20.0
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     bits = (bits ^ (bits >> 16)) * np.uint32(MIX_A)
     bits = (bits ^ (bits >> 13)) * np.uint32(MIX_B)
-    return bits ^ (bits >> 16)
+    return bits ^ (bits >> np.uint32(16))
 
 
 def gumbel(key: NDArray[np.int32], tokens: NDArray[np.integer]) -> NDArray[np.float32]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from serving import SMOL, TEXT, serve, tokenloom
 from tiny_models import save_tiny
-
 from tokenloom.cli.terminal import printable
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +75,7 @@ def test_a_built_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": ""}
     with serve(tiny("llama"), "--device", "cpu", cwd=tmp_path, env=environment) as server:
         assert (
             server.ok(TEXT, prompt="Hello", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2

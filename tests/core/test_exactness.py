@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from driving import new_engine, picks_of, random_tokens, request, run
 from serving import SMOL
 

@@ -4,10 +4,10 @@ A stand-in writes into each slot the whole text up to that token, and checks eve
 attention would read. A wrong block, a stale one or a missed copy therefore fails at once.
 """
 
-from driving import assert_no_block_leaked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from driving import assert_no_block_leaked
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.params import SamplingParams

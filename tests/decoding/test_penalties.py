@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 import torch
-from driving import new_engine, picks_of, random_tokens, request
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
+
+from driving import new_engine, picks_of, random_tokens, request
 
 
 @pytest.mark.parametrize(

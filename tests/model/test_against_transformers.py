@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
 from driving import new_engine, picks_of, random_tokens, request
 from paged import paged_batch
 from serving import GPT2, SMOL
 from tiny_models import TINY
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from tokenloom.model.decoder import Decoder
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cuda.backend import CudaKernels
@@ -17,7 +17,8 @@ from tokenloom_weights.checkpoint import open_checkpoint
 
 TEXT = (
     "The lighthouse keeper climbed the 112 steps at dusk, wound the clockwork, and wrote in the log: "
-    "'Wind north-west, force 6. Two ships passed.'\n\ndef mean(values):\n    return sum(values) / len(values)\n"
+    "'Wind north-west, force 6. Two ships passed.'\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
 )
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import httpx
 import pytest
 import uvicorn
-from serving import TEXT, Server, eventually
 
+from serving import TEXT, Server, eventually
 from tokenloom.options import Options
 from tokenloom.server import replies
 from tokenloom.server.app import create_app

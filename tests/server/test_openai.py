@@ -5,6 +5,7 @@ import uuid
 
 import openai
 import pytest
+
 from serving import CHAT, SMOL, TEXT, together, user
 
 END_OF_TURN = "2"
@@ -101,7 +102,10 @@ def test_bodies_as_people_send_them_give_the_same_reply(server):
             *user([{"type": "text", "text": "Hi é"}]),
         ],
         **dict.fromkeys(["stop", "n", "seed", "stream", "stream_options", "logit_bias", "tools"]),
-        **{"store": False, "metadata": {"a": "b"}, "response_format": {"type": "text"}, "temperature": "0"},
+        "store": False,
+        "metadata": {"a": "b"},
+        "response_format": {"type": "text"},
+        "temperature": "0",
     }
     with_bom = json.dumps(shaped, ensure_ascii=False, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
     reply = server.http.post(

@@ -4,10 +4,10 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import GPT2, SMOL, user
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from serving import GPT2, SMOL, user
 from tokenloom import LoadError, RequestError
 from tokenloom.text.chat import ChatRenderer
 from tokenloom.text.conversation import Conversation, read_messages
@@ -43,7 +43,7 @@ def smol():
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """As Mistral's: a space mark, bytes for what the vocabulary lacks, a BOS, and unflagged control tokens."""
+    """As Mistral's: a space mark, byte tokens, a BOS, and unflagged control tokens."""
     pieces = [
         "<unk>",
         "<s>",

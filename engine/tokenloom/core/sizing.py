@@ -64,7 +64,7 @@ def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int
     blocks = max(blocks, math.ceil(context / BLOCK_SIZE))
     if blocks * block_bytes > spare:
         raise LoadError(
-            f"A KV cache of {blocks * BLOCK_SIZE:,} tokens needs {gigabytes(blocks * block_bytes)} of memory, "
+            f"A KV cache of {blocks * BLOCK_SIZE:,} tokens needs {gigabytes(blocks * block_bytes)}, "
             f"and {gigabytes(max(spare, 0))} is left beside the weights. "
             "Lower --kv-cache-tokens or --max-context, or choose a smaller model."
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Watcher:
-    """What it finds doesn't depend on how the text was cut: the string that ends first, and then the longest."""
+    """However the text is cut, it finds the same string: the one that ends first, and then the longest."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = tuple(strings)

@@ -69,7 +69,7 @@ class Tokenizer:
         self._real_ids = {self._inner.token_to_id(name): index for index, name in names.items()}
 
     def guard(self, text: str, markup: bool = True) -> str:
-        """Marks control-token text so that `encode` leaves it as text. With `markup` off, only special tokens'."""
+        """Marks control tokens' text, or without `markup` only special tokens', to stay text in `encode`."""
         return (self._starts_control if markup else self._starts_special).sub(rf"\g<0>{self._mark}!", text)
 
     def unguard(self, text: str) -> str:

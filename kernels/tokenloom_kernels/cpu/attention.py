@@ -16,8 +16,15 @@ import torch
 
 from tokenloom_kernels.cpu.forms import FORM, TILE_ROWS
 from tokenloom_kernels.cpu.instruction import Floats, Ints, Stored
-from tokenloom_kernels.cpu.matmul import item_bytes
-from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, prefetch, round_up, untouched
+from tokenloom_kernels.cpu.memory import (
+    CACHE_LINE,
+    Pointer,
+    item_bytes,
+    kernel,
+    prefetch,
+    round_up,
+    untouched,
+)
 from tokenloom_kernels.cpu.tile import STRIP, add_outer, load_tile, store_tile
 from tokenloom_kernels.cpu.vector import LANES, exp, load, max_lane, maximum, splat, store, sum_lanes
 from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVPool, KVShape
@@ -82,7 +89,7 @@ class Attention(NamedTuple):
 
 class Rows(NamedTuple):
     start: Pointer
-    stride: int
+    stride: int | np.int64
 
 
 def block_product(rows: int) -> Callable[..., None]:

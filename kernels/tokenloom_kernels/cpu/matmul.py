@@ -7,7 +7,7 @@ Order of sums: the bias, then the inputs from first to last, in fp32.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from tokenloom_kernels.cpu.forms import FORM, TILE_ROWS
-from tokenloom_kernels.cpu.instruction import Annotated, Floats, Ints, Packed, Stored
+from tokenloom_kernels.cpu.instruction import Floats, Ints, Packed, Stored
 from tokenloom_kernels.cpu.memory import (
     BF16,
     BF16_PAIR,
@@ -25,6 +25,7 @@ from tokenloom_kernels.cpu.memory import (
     I64,
     Arena,
     Pointer,
+    item_bytes,
     kernel,
     prefetch,
     round_up,
@@ -35,9 +36,7 @@ from tokenloom_kernels.operands import Matrix
 
 PANEL = 64  # outputs in a task
 TASK_ROWS = 16 * TILE_ROWS
-import os
-
-LOOKAHEAD = int(os.environ.get("LA", 32))  # steps
+LOOKAHEAD = 32  # steps
 
 
 def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) -> Matrix:
@@ -74,17 +73,12 @@ class Linear(NamedTuple):
 
 
 @intrinsic
-def item_bytes(typing: Any, place: Any) -> Any:
-    return types.int64(place), lambda *_: I64(place.dtype.bitwidth // 8)
-
-
-@intrinsic
 def values_a_step(typing: Any, x: Any, w: Any) -> Any:
     return types.int64(x, w), lambda *_: I64(2 if w.dtype == BF16_PAIR and x.dtype == FP32 else 1)
 
 
 def panel_product(rows: int) -> Callable[..., None]:
-    columns = FORM.tile_columns(rows + (rows == 3 and int(os.environ.get("N3", 0))), PANEL)
+    columns = FORM.tile_columns(rows, PANEL)
 
     @kernel
     def product(op: Linear, row: int, panel: int, ahead: Pointer, pace: int) -> None:

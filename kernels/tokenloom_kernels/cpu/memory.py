@@ -88,6 +88,11 @@ def _pointer_sum(context: Any, builder: Any, signature: Any, values: Any) -> Any
 
 
 @intrinsic
+def item_bytes(typing: Any, place: Any) -> Any:
+    return types.int64(place), lambda *_: I64(place.dtype.bitwidth // 8)
+
+
+@intrinsic
 def prefetch(typing: Any, place: Any) -> Any:
     """Asks for a cache line that will be read soon. Any address is safe."""
 

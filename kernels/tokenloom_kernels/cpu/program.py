@@ -49,6 +49,7 @@ BOARD_WORDS = 64
 TASK_ROWS = 4  # for operations that go a row at a time
 SPINS = 200  # before a waiting thread offers its core to others
 LINGER = 4000  # such offers, a millisecond or two, before an idle helper goes to sleep
+FOR_EVER = 2**62
 
 
 class Program:
@@ -67,8 +68,13 @@ class Program:
 
 
 @kernel
+def live_rows(instruction: Pointer) -> int:
+    return np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]).item()
+
+
+@kernel
 def count_tasks(instruction: Pointer, like: Any) -> int:
-    rows, words = np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]), instruction + ARGUMENTS
+    rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] == LINEAR:
         return linear_tasks(decode(Linear, words, like), rows)
     if instruction[OPERATION] == ATTENTION:
@@ -78,7 +84,7 @@ def count_tasks(instruction: Pointer, like: Any) -> int:
 
 @kernel
 def run_task(instruction: Pointer, task: int, scratch: Pointer, like: Any) -> None:
-    rows, words = np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]), instruction + ARGUMENTS
+    rows, words = live_rows(instruction), instruction + ARGUMENTS
     operation = instruction[OPERATION]
     if operation == LINEAR:
         linear(decode(Linear, words, like), rows, task)
@@ -111,9 +117,6 @@ def wait_for(counter: Pointer, count: int, patience: int) -> bool:
         else:
             yield_core()
     return False
-
-
-FOR_EVER = 2**62
 
 
 @kernel
@@ -165,6 +168,4 @@ def sources_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 
 
-import os
-
-work = compile_work(sources_digest() + os.environ.get("LA", "") + os.environ.get("N3", ""))
+work = compile_work(sources_digest())

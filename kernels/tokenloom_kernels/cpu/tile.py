@@ -5,6 +5,7 @@ Each loaded vector of w is then used once for every row, which is what lets arit
 An output is always summed from first term to last, so the tile's shape never changes its bits.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -62,10 +63,12 @@ class BFloatType(ir.Type):
         return "bfloat"
 
 
+PAIRS = ir.VectorType(BFloatType(), 2 * LANES)  # one instance, since llvmlite compares new types by identity
+
+
 def dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     if "avx512bf16" in FEATURES:
-        pairs = ir.VectorType(BFloatType(), 2 * LANES)
-        a, b = builder.bitcast(a, pairs), builder.bitcast(b, pairs)
+        a, b = builder.bitcast(a, PAIRS), builder.bitcast(b, PAIRS)
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
     # What that instruction does, spelled out, for a form that was forced on another processor.
     for x, y in reversed(list(zip(split_pairs(builder, a), split_pairs(builder, b), strict=True))):
@@ -109,6 +112,8 @@ def add_outer(typing: Any, tile: Any, x: Any, x_stride: Any, w: Any, strip_strid
         sums = [builder.extract_value(start, index) for index in range(len(tile.cells))]
         places = [divmod(vector * LANES, STRIP) for vector in range(tile.vectors)]
         raw = [read_lanes(builder, offset(builder, w_start, strip_stride, *place)) for place in places]
+        multiply: Callable[..., Any]
+        steps: list[Any]
         if x.dtype == BF16_PAIR:
             multiply, steps = dot_pairs, [raw]
         elif w.dtype == BF16_PAIR:

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from paged import filled_pool, paged_batch
 from torch.testing import assert_close
 
+from paged import filled_pool, paged_batch
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.operands import KVShape, Norm

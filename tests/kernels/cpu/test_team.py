@@ -2,8 +2,8 @@ import threading
 import time
 
 import torch
-from serving import eventually, together
 
+from serving import eventually, together
 from tokenloom_kernels.cpu.backend import CpuKernels
 
 

@@ -1,0 +1,94 @@
+"""What the compiler's output shows about the Triton kernels, for GPUs that needn't be present."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tokenloom_kernels.cuda import attention_plan
+
+HERE = Path(__file__).parent
+SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
+
+
+class Build(NamedTuple):
+    capability: int
+    kernels: list[dict[str, Any]]
+
+    @property
+    def attention(self) -> list[dict[str, Any]]:
+        found = [kernel for kernel in self.kernels if kernel["name"] == "_attend"]
+        assert found
+        return found
+
+
+def run_compiled(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Python, with Triton's interpreter off."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.parents[1]), env.get("PYTHONPATH")]))
+    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def builds() -> list[Build]:
+    found = []
+    for capability in SHARED_KB:
+        done = run_compiled(str(HERE / "compile_launches.py"), str(capability))
+        assert done.returncode == 0, done.stderr
+        found.append(Build(capability, json.loads(done.stdout)))
+    return found
+
+
+def test_every_tiling_is_among_those_compiled(builds: list[Build]) -> None:
+    defined = [value for value in vars(attention_plan).values() if isinstance(value, attention_plan.Tiling)]
+    compiled = {
+        (kernel["constants"]["ROWS"], kernel["constants"]["KEYS"], kernel["warps"])
+        for build in builds
+        for kernel in build.attention
+    }
+    assert compiled == {(tiling.rows, tiling.keys, tiling.warps) for tiling in defined}
+
+
+def test_every_kernel_fits_shared_memory(builds: list[Build]) -> None:
+    for capability, kernels in builds:
+        assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_KB[capability] * 1024]
+
+
+def test_no_kernel_spills_registers(builds: list[Build]) -> None:
+    assert not [
+        (capability, kernel) for capability, kernels in builds for kernel in kernels if kernel["stack"]
+    ]
+
+
+def test_attention_uses_tensor_cores_for_16_bits_and_never_rounds_fp32_for_them(builds: list[Build]) -> None:
+    for build in builds:
+        for kernel in build.attention:
+            by_warp_group = build.capability == 90 and kernel["constants"]["ROWS"] >= 64
+            instruction = "wgmma.mma_async" if by_warp_group else "mma.sync"
+            assert kernel["products"] == ([instruction] if kernel["bits"] == 16 else []), kernel
+
+
+def test_attention_fetches_keys_ahead_in_16_byte_pieces(builds: list[Build]) -> None:
+    assert not [kernel for build in builds for kernel in build.attention if not kernel["prefetches"]]
+
+
+def test_a_model_compiles_attention_once_for_each_tiling_whatever_the_step(builds: list[Build]) -> None:
+    for build in builds:
+        assert set(Counter(kernel["model"] for kernel in build.attention).values()) == {2}
+
+
+def test_a_cpu_without_the_interpreter_is_refused_with_the_cure() -> None:
+    done = run_compiled(
+        "-c",
+        "import torch; from tokenloom_kernels.cuda.backend import CudaKernels;"
+        "CudaKernels(torch.device('cpu'), torch.float32)",
+    )
+    assert "DeviceError" in done.stderr
+    assert "set TRITON_INTERPRET=1" in done.stderr
