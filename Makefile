@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint
+.PHONY: serve test lint gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -10,6 +10,13 @@ serve: .venv/.serve
 
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing: it uses .venv if there is one, or else the packages that $(PYTHON) has.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m gate
+
+gpu-rehearse: .venv/.test
+	$(BIN)/python -m gate --rehearse
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -5,15 +5,16 @@ import random
 import torch
 
 from tokenloom.core.build import build_engine
+from tokenloom.model.devices import open_kernels
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
-from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_weights.checkpoint import open_checkpoint
 
 
 def new_engine(model, dtype=torch.bfloat16, threads=2, kernels=None, **options):
-    return build_engine(open_checkpoint(model), kernels or CpuKernels(dtype, threads), Options(**options))
+    kernels = kernels or open_kernels(Options(threads=threads), torch.device("cpu"), dtype)
+    return build_engine(open_checkpoint(model), kernels, Options(**options))
 
 
 def random_tokens(count, seed, below=300):

@@ -1,6 +1,7 @@
 """How an engine is set up. These are the keyword arguments of `LLM`, and the command line's flags."""
 
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Literal, get_args, get_origin
 
 from tokenloom.errors import LoadError
@@ -24,6 +25,9 @@ class Options:
     kv_cache_tokens: int | None = None
     max_step_tokens: int | None = None
     prefix_cache: bool = True
+    exact: bool = False
+    cuda_graphs: bool = True
+    gpu_memory_fraction: float = 0.9
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -32,3 +36,9 @@ class Options:
                 raise LoadError(f"{flag} must be one of {', '.join(get_args(option.type))}, not {value!r}.")
             if option.type == int | None and not (value is None or (isinstance(value, int) and value > 0)):
                 raise LoadError(f"{flag} must be a whole number of at least 1, not {value!r}.")
+        if not (isinstance(self.gpu_memory_fraction, Real) and 0 < self.gpu_memory_fraction <= 1):
+            raise LoadError(
+                f"--gpu-memory-fraction must be above 0 and at most 1, not {self.gpu_memory_fraction!r}."
+            )
+        if self.exact and self.kernels == "reference":
+            raise LoadError("--exact needs tokenloom's own kernels. Leave out it or --kernels reference.")

@@ -10,7 +10,7 @@ from typing import Any
 from tokenloom.core.build import build_engine
 from tokenloom.core.thread import EngineThread
 from tokenloom.errors import LoadError, RequestError
-from tokenloom.model.devices import DTYPES, choose_device, choose_dtype, open_kernels
+from tokenloom.model.devices import DTYPES, choose_device, choose_dtype, describe_device, open_kernels
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
@@ -59,7 +59,7 @@ class Service:
         dtype = next(name for name, dtype in DTYPES.items() if dtype == self.kernels.dtype)
         return {
             "model": f"{self.name} ({dtype})",
-            "device": str(self.kernels.device),
+            "device": describe_device(self.kernels.device),
             "kernels": self.kernels.describe(),
             "context": f"{self.context:,} tokens",
             "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",

@@ -3,6 +3,7 @@
 Index tensors are int32 and lie on the back end's device.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -62,6 +63,9 @@ class StepShape(NamedTuple):
     sequences: int
     outputs: int  # rows that need logits
     queries: int  # the most tokens that any one sequence brings
+
+    def holds(self, other: "StepShape") -> bool:
+        return all(map(operator.ge, self, other))
 
 
 @dataclass(frozen=True, slots=True)

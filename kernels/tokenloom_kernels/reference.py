@@ -31,6 +31,9 @@ NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing 
 
 
 class ReferenceKernels:
+    exact = False  # whether a row's bits are the same in any batch
+    self_test = False  # whether it is checked against this class before it serves
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
@@ -65,9 +68,9 @@ class ReferenceKernels:
 
     # Recording
 
-    def recorded_shape(self, shape: StepShape, largest: StepShape) -> StepShape | None:
-        """The padded shape whose recording serves this step, or None to run it operation by operation."""
-        return None
+    def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
+        """A step is padded to the first of these that holds it, or else runs operation by operation."""
+        return []
 
     def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
         """A function that runs `step` on whatever `batch` holds by then. It may reuse its result's memory."""

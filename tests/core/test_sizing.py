@@ -45,4 +45,4 @@ def test_what_cannot_work_is_refused_with_its_cure(sizes, spare, options, words)
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read():
     with pytest.raises(LoadError, match=r"need 16.00 GB of memory, and 8.00 GB is free"):
-        check_weights_fit(16 * 10**9, 8 * 10**9)
+        check_weights_fit(16 * 10**9, 8 * 10**9, cuda=False)

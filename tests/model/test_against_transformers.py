@@ -5,12 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from driving import new_engine, picks_of, random_tokens, request
-from paged import paged_batch
 from serving import GPT2, SMOL
 from tiny_models import TINY
 from tokenloom.model.decoder import Decoder
 from tokenloom_kernels.cpu.backend import CpuKernels
-from tokenloom_kernels.cuda.backend import CudaKernels
+from tokenloom_kernels.examples import paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.checkpoint import open_checkpoint
@@ -66,15 +65,3 @@ def test_the_engine_decodes_as_transformers_scores(tiny, name):
         assert [token for token, _ in pick.top] == row.topk(3).indices.tolist()
         assert [logprob for _, logprob in pick.top] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
         assert pick.logprob == pick.top[0][1]
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_the_engine_on_triton_gives_the_references_tokens_cold_and_cached(tiny, name):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    replies = []
-    for kernels in (ReferenceKernels(CPU, torch.float32), CudaKernels(device, torch.float32)):
-        engine = new_engine(tiny(name), kernels=kernels, kv_cache_tokens=256, max_step_tokens=32)
-        for _ in ("cold", "cached"):
-            asked = [request(random_tokens(length, seed=length), 4) for length in (37, 5)]
-            replies.append([[pick.token for pick in picks] for picks in picks_of(engine, *asked)])
-    assert replies[1:] == replies[:1] * 3

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from tokenloom.cli.chat import chat
+from tokenloom.cli.doctor import doctor
 from tokenloom.cli.generate import generate
 from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat):
+for command in (serve, generate, chat, doctor):
     app.command()(command)
 
 

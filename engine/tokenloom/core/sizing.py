@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from tokenloom.errors import LoadError
 from tokenloom.options import Options
-from tokenloom_kernels.operands import BLOCK_SIZE
+from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
 
 # On the CPU the pool shares memory with everything else that the user runs.
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
-CUDA_POOL_SHARE = 0.85
+MOST_OUTPUTS = 256  # rows of logits in one step
+ON_CUDA = " A higher --gpu-memory-fraction leaves more."
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,11 @@ class Sizes:
     blocks: int
     step_tokens: int
     sequences: int
+
+    @property
+    def largest(self) -> StepShape:
+        outputs = min(self.step_tokens, MOST_OUTPUTS)
+        return StepShape(self.step_tokens, self.sequences, outputs, self.step_tokens)
 
 
 def gigabytes(size: float) -> str:
@@ -30,11 +36,11 @@ def weight_bytes(spec: ModelSpec, item_size: int) -> int:
     return item_size * sum(map(math.prod, spec.tensor_shapes().values()))
 
 
-def check_weights_fit(size: int, free: int) -> None:
+def check_weights_fit(size: int, free: int, cuda: bool) -> None:
     if size >= free:
         raise LoadError(
             f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
-            "Choose a smaller model or a 16-bit --dtype, or close other programs."
+            "Choose a smaller model or a 16-bit --dtype, or close other programs." + ON_CUDA * cuda
         )
 
 
@@ -48,7 +54,7 @@ def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int
     if options.kv_cache_tokens:
         blocks = math.ceil(options.kv_cache_tokens / BLOCK_SIZE)
     elif cuda:
-        blocks = int(spare * CUDA_POOL_SHARE) // block_bytes
+        blocks = spare // block_bytes
     else:
         wanted = math.ceil(max(CPU_POOL_TOKENS, 2 * context) / BLOCK_SIZE)
         blocks = min(wanted, int(spare * CPU_POOL_SHARE) // block_bytes)
@@ -66,7 +72,7 @@ def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int
         raise LoadError(
             f"A KV cache of {blocks * BLOCK_SIZE:,} tokens needs {gigabytes(blocks * block_bytes)}, "
             f"and {gigabytes(max(spare, 0))} is left beside the weights. "
-            "Lower --kv-cache-tokens or --max-context, or choose a smaller model."
+            "Lower --kv-cache-tokens or --max-context, or choose a smaller model." + ON_CUDA * cuda
         )
     step_tokens = min(options.max_step_tokens or (2048 if cuda else 256), blocks * BLOCK_SIZE)
     return Sizes(context, blocks, step_tokens, min(step_tokens, 256 if cuda else 64))

@@ -8,8 +8,8 @@ from torch import Tensor
 from tokenloom.model.decoder import Decoder
 from tokenloom.model.draws import Draws
 from tokenloom.model.staging import Staging, shape_of
-from tokenloom.plan import Pick, StepPlan
-from tokenloom_kernels.operands import PagedBatch, StepShape
+from tokenloom.plan import Chunk, Pick, StepPlan
+from tokenloom_kernels.operands import PagedBatch, SampleBatch, StepShape
 
 
 class Runner:
@@ -18,32 +18,46 @@ class Runner:
         self.context = context
         self.pool = self.kernels.new_pool(decoder.spec.kv_shape, blocks)
         self._staging = Staging(largest, context, self.kernels.device)
-        self._recordings: dict[StepShape, Callable[[], Tensor]] = {}
+        self.recordings: dict[StepShape, Callable[[], Tensor]] = {}
 
-    def prepare(self) -> None:
-        """Records the smallest step now, so that the first request doesn't wait for it."""
-        if padded := self.kernels.recorded_shape(StepShape(1, 1, 1, 1), self.largest):
-            self._recording(padded)
+    def record(self) -> None:
+        """Records every shape that the back end wants, on padding alone, so that no request waits for it."""
+        shapes = self.kernels.recorded_shapes(self.largest)
+        recordings = {}
+        for shape in reversed(shapes):  # the largest first: the others then fit in its memory
+            self._stage([], shape, Draws())
+            recordings[shape] = self.kernels.record(self._forward, self._staging.batch(shape))
+        self.recordings = {shape: recordings[shape] for shape in shapes}
+
+    def rehearse(self) -> None:
+        """Runs the largest step on padding, so that the memory which it takes can be measured."""
+        self._stage([], self.largest, Draws())
+        self._forward(self._staging.batch(self.largest)).float()
 
     def run(self, plan: StepPlan, draws: Draws) -> list[Pick]:
         for source, target in plan.copies:
             self.kernels.copy_block(self.pool, source, target)
         shape = shape_of(plan.chunks)
-        padded = self.kernels.recorded_shape(shape, self.largest)
-        self._staging.write_chunks(plan.chunks, padded or shape)
-        settings = self._staging.write_draws(draws)
-        self._staging.send()
-        logits = self._recording(padded)() if padded else self._forward(self._staging.batch(shape))
+        padded = next((recorded for recorded in self.recordings if recorded.holds(shape)), None)
+        settings = self._stage(plan.chunks, padded or shape, draws)
+        logits = self.recordings[padded]() if padded else self._forward(self._staging.batch(shape))
         logits = logits[: shape.outputs]
         return self._read(logits, self.kernels.sample(logits, settings), draws.logprobs)
 
+    def both_ways(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor]:
+        """The chunks' logits from the recording for `shape`, and then operation by operation."""
+        self._stage(chunks, shape, Draws())
+        rows = shape_of(chunks).outputs
+        return self.recordings[shape]()[:rows].clone(), self._forward(self._staging.batch(shape))[:rows]
+
+    def _stage(self, chunks: list[Chunk], shape: StepShape, draws: Draws) -> SampleBatch:
+        self._staging.write_chunks(chunks, shape)
+        settings = self._staging.write_draws(draws)
+        self._staging.send()
+        return settings
+
     def _forward(self, batch: PagedBatch) -> Tensor:
         return self.decoder.forward(batch, self.pool)
-
-    def _recording(self, shape: StepShape) -> Callable[[], Tensor]:
-        if shape not in self._recordings:
-            self._recordings[shape] = self.kernels.record(self._forward, self._staging.batch(shape))
-        return self._recordings[shape]
 
     def _read(self, logits: Tensor, tokens: Tensor, wanted: list[int | None]) -> list[Pick]:
         """Brings the picks to the host in one transfer, with log-probabilities for rows that want them."""

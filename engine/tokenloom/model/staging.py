@@ -49,6 +49,7 @@ class Staging:
         self._device = self._host.to(device)  # on the CPU, the same memory
         self._words = self._host.numpy()
         self._end = 0
+        self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def batch(self, shape: StepShape) -> PagedBatch:
         """Views of the device's buffer, which see whatever is sent later."""
@@ -57,6 +58,8 @@ class Staging:
         return PagedBatch(**fields, block_ids=block_ids, max_queries=shape.queries)
 
     def write_chunks(self, chunks: list[Chunk], padded: StepShape) -> None:
+        if self._sent is not None:
+            self._sent.synchronize()  # over long ago, unless nobody read the last step's picks
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -93,9 +96,9 @@ class Staging:
         return SampleBatch(**{name: self._append(array) for name, array in draws.arrays().items()})
 
     def send(self) -> None:
-        """Starts the copy. Reading the step's picks waits for it, before the next step writes."""
-        if self._device is not self._host:
+        if self._sent is not None:
             self._device[: self._end].copy_(self._host[: self._end], non_blocking=True)
+            self._sent.record()
 
     def _append(self, array: NDArray) -> Tensor:
         start = aligned(self._end)

@@ -61,6 +61,8 @@ def padded(x: Tensor) -> Tensor:
 
 
 class CpuKernels(ReferenceKernels):
+    exact = True
+
     def __init__(self, dtype: torch.dtype, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self._team = Team(threads or usable_cores(), LIKE[dtype])
@@ -91,8 +93,8 @@ class CpuKernels(ReferenceKernels):
         blocks = pool.blocks.view(torch.uint8).numpy()
         blocks[target] = blocks[source]
 
-    def recorded_shape(self, shape: StepShape, largest: StepShape) -> StepShape:
-        return largest
+    def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
+        return [largest]
 
     def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
         recording = self._recording = Recording()

@@ -7,7 +7,7 @@ head, which is therefore read once for its whole group of query heads.
 Few queries over a long context would leave most of the GPU idle, so a query tile's keys may be dealt
 out to several programs, its splits, whose pieces are then merged. The host knows only shapes
 (see `attention_plan`). It gives a budget of programs, and the kernel shares that among the
-sequences in proportion to their keys.
+sequences in proportion to their keys. With `--exact` a key's split follows from its position instead.
 """
 
 import math
@@ -18,11 +18,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_kernels.cuda.attention_merge import NO_PEAK, merge, new_pieces, padded_head
-from tokenloom_kernels.cuda.attention_plan import Launch, ceil_div
+from tokenloom_kernels.cuda.attention_plan import EXACT_RUN, EXACT_SPLITS, Launch
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
+MOST_EXACT_SPLITS = tl.constexpr(EXACT_SPLITS)
 UNLIMITED = 1 << 30  # further than any context, and still within int32 when added to a position
 MIN_CENSUS = 256  # every batch of up to this many sequences shares one compiled kernel
 
@@ -43,10 +44,9 @@ def paged_attention(
     group = heads // kv_heads
     q = q.contiguous()
     out = torch.empty_like(q)
-    # Only programs paid for by the budget leave pieces, and each leaves one tile of rows.
-    room = [ceil_div(launch.budget * launch.tiling.rows, group) for launch in launches]
+    room = [launch.pieces for launch in launches]
     pieces = new_pieces(sum(room), tokens, heads, head_size, q.device)
-    for index, (tiling, fewest, most, query_tiles, budget) in enumerate(launches):
+    for index, (tiling, fewest, most, query_tiles, budget, _, exact) in enumerate(launches):
         _attend[kv_heads, query_tiles + budget](
             q,
             kv.keys,
@@ -72,7 +72,8 @@ def paged_attention(
             PADDED_HEAD=padded_head(head_size),
             ROWS=tiling.rows,
             KEYS=tiling.keys,
-            SPLIT_TILES=tiling.split_tiles,
+            SPLIT_TILES=EXACT_RUN if exact else tiling.split_tiles,
+            EXACT=exact,
             CENSUS=max(MIN_CENSUS, 1 << (sequences - 1).bit_length()),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -112,6 +113,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT_TILES: tl.constexpr,
+    EXACT: tl.constexpr,
     CENSUS: tl.constexpr,
 ) -> None:
     """One program for each KV head, query tile and split. A query sees `behind` keys back, `ahead` on.
@@ -120,7 +122,8 @@ def _attend(
     keys and values have the same strides. A slot that no row of the tile sees is never read.
 
     Tile: a sequence's rows are numbered query * GROUP + head within the group, and cut every ROWS.
-    Key tile t holds positions t * KEYS onwards, and belongs to split t mod splits.
+    Key tile t holds positions t * KEYS onwards, and belongs to split t mod splits; if EXACT, tiles are
+    dealt in runs of SPLIT_TILES, and run r goes to split r mod MOST_EXACT_SPLITS at any length.
 
     Order of sums: a split takes its key tiles in rising order. Sums are fp32; weights are rounded to
     the values' dtype for their product. A tile that a row can't see changes none of its bits, so they
@@ -128,7 +131,19 @@ def _attend(
     """
     kv_head, heads = tl.program_id(0), tl.num_programs(0) * GROUP
     sequence, job, splits, first_piece = _find_job(
-        query_starts, lengths, behind, sequences, fewest, most, budget, GROUP, ROWS, KEYS, SPLIT_TILES, CENSUS
+        query_starts,
+        lengths,
+        behind,
+        sequences,
+        fewest,
+        most,
+        budget,
+        GROUP,
+        ROWS,
+        KEYS,
+        SPLIT_TILES,
+        EXACT,
+        CENSUS,
     )
     if sequence >= sequences:  # the grid is an upper bound
         return
@@ -165,6 +180,7 @@ def _attend(
         splits,
         HEAD,
         KEYS,
+        SPLIT_TILES if EXACT else 1,
     )
 
     piece = piece_base + first_piece + query * splits
@@ -193,6 +209,7 @@ def _find_job(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT_TILES: tl.constexpr,
+    EXACT: tl.constexpr,
     CENSUS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This program's sequence, its number among that sequence's programs, the splits and the first piece.
@@ -210,8 +227,11 @@ def _find_job(
     queries = tl.where((fewest <= queries) & (queries <= most), queries, 0)
 
     query_tiles = tl.cdiv(queries * GROUP, ROWS)
-    key_tiles = tl.cdiv(tl.minimum(length, queries + behind), KEYS)
-    share = budget * key_tiles // tl.maximum(tl.sum(query_tiles * key_tiles), 1)
+    if EXACT:
+        key_tiles, share = tl.cdiv(length, KEYS), MOST_EXACT_SPLITS
+    else:
+        key_tiles = tl.cdiv(tl.minimum(length, queries + behind), KEYS)
+        share = budget * key_tiles // tl.maximum(tl.sum(query_tiles * key_tiles), 1)
     splits = tl.maximum(tl.minimum(share, tl.cdiv(key_tiles, SPLIT_TILES)), 1)
 
     programs = query_tiles * splits
@@ -243,20 +263,21 @@ def _walk_keys(
     splits: tl.tensor,
     HEAD: tl.constexpr,
     KEYS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The peak, mass and mix of the rows of `q`, which stand at `positions`, over one split's keys."""
     # Some row sees each key from `low` to `high`, and every row sees those from `all_low` to `all_high`.
     low, high = tl.maximum(first_position - behind, 0), tl.minimum(last_position + ahead, length - 1)
     all_low, all_high = last_position - behind, tl.minimum(first_position + ahead, length - 1)
     row_low, row_high = (positions - behind)[:, None], tl.minimum(positions + ahead, high)[:, None]
-    first_tile = split + tl.cdiv(tl.maximum(low // KEYS - split, 0), splits) * splits
+    first, end = _own_below(low // KEYS, split, splits, RUN), _own_below(high // KEYS + 1, split, splits, RUN)
 
     lanes, dims = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
     peak = tl.full([q.shape[0]], NO_PEAK, tl.float32)
     mass = tl.zeros([q.shape[0]], tl.float32)
     mix = tl.zeros(q.shape, tl.float32)
-    for tile in span(first_tile, high // KEYS + 1, splits):
-        start = tile * KEYS
+    for own in span(first, end, 1):
+        start = ((own // RUN * splits + split) * RUN + own % RUN) * KEYS
         at = start + lanes
         # A weight of 0 doesn't cancel a NaN, so unwritten slots have to be masked as they are loaded.
         seen = (low <= at) & (at <= high)
@@ -279,3 +300,10 @@ def _walk_keys(
         mix = tl.dot(weight.to(v.dtype), v, mix * keep[:, None], input_precision="ieee")
         peak = higher
     return peak, mass, mix
+
+
+@triton.jit
+def _own_below(tile: tl.tensor, split: tl.tensor, splits: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """How many of the key tiles before `tile` belong to this split."""
+    lap = RUN * splits
+    return tile // lap * RUN + tl.minimum(tl.maximum(tile % lap - split * RUN, 0), RUN)

@@ -17,6 +17,8 @@ from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.operands import KVLayer, PagedBatch
 
 SMALL_HEAD = 64
+# With `--exact`, runs of this many key tiles are dealt to the splits in turn, by position alone.
+EXACT_RUN, EXACT_SPLITS = 16, 8
 FEW_ROWS = 32  # up to here, reading the keys once for each narrow tile beats filling a wide one with padding
 
 
@@ -56,9 +58,11 @@ class Launch(NamedTuple):
     most: int
     query_tiles: int  # those sequences fill no more than this
     budget: int  # programs to share among the query tiles that get split; 0 splits none
+    pieces: int  # the most that they leave for the merge
+    exact: bool = False
 
 
-def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip) -> list[Launch]:
+def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip, exact: bool) -> list[Launch]:
     """Launches that between them serve every sequence once."""
     _, kv_heads, _, head_size = kv.keys.shape
     tokens, sequences = q.shape[0], batch.lengths.shape[0]
@@ -71,11 +75,24 @@ def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip) -> list
         query_tiles = min(
             served * ceil_div(most * group, tiling.rows), tokens * group // tiling.rows + served
         )
+        if exact:
+            return Launch(
+                tiling,
+                fewest,
+                most,
+                query_tiles,
+                query_tiles * (EXACT_SPLITS - 1),
+                tokens * EXACT_SPLITS,
+                True,
+            )
         budget = chip.processors * tiling.occupancy // kv_heads
         if sequences == 1 and budget < 2 * query_tiles:
             budget = 0  # it fills the GPU as it is, and saying so here saves launching the merge
-        return Launch(tiling, fewest, most, query_tiles, budget)
+        # Only programs paid for by the budget leave pieces, and each leaves one tile of rows.
+        return Launch(tiling, fewest, most, query_tiles, budget, ceil_div(budget * tiling.rows, group))
 
+    if exact:  # one tiling, since the order of sums follows it
+        return [launch(WIDE_FP32 if q.dtype == torch.float32 else WIDE, 1, batch.max_queries)]
     few = max(1, FEW_ROWS // group)
     if batch.max_queries <= few:
         return [launch(narrow, 1, batch.max_queries)]

@@ -1,18 +1,37 @@
-"""The operations on an NVIDIA GPU. One that has no Triton kernel is the reference's, run there."""
+"""The operations on the current NVIDIA GPU: cuBLAS for the matrix products, Triton for the rest."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.cuda import matmul, rowwise, sampling
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
+from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
 from tokenloom_kernels.cuda.loops import INTERPRETED
-from tokenloom_kernels.operands import DeviceError, KVLayer, PagedBatch
+from tokenloom_kernels.operands import (
+    Activation,
+    DeviceError,
+    KVLayer,
+    Matrix,
+    Norm,
+    PagedBatch,
+    SampleBatch,
+    Scores,
+    StepShape,
+)
 from tokenloom_kernels.reference import ReferenceKernels
+
+ALIGNED_OUTPUTS = 64  # cuBLAS is several times slower on a width such as GPT-2's 50,257
 
 
 class CudaKernels(ReferenceKernels):
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, exact: bool = False, capture: Capture | None = None
+    ) -> None:
         if device.type == "cpu" and not INTERPRETED:
             raise DeviceError(
                 "The Triton kernels run on a CPU only in Triton's interpreter. "
@@ -24,15 +43,79 @@ class CudaKernels(ReferenceKernels):
                 "or unset TRITON_INTERPRET."
             )
         super().__init__(device, dtype)
-        self.chip = chip_of(device)
+        self.chip, self.exact, self._capture = chip_of(device), exact, capture
+        self.self_test = device.type == "cuda"  # chips, drivers and compilers vary more than any test covers
+        self._results: dict[int, Tensor] = {}  # by width: where every graph leaves its logits
 
     def describe(self) -> str:
-        return f"Triton paged attention{' (interpreted)' if INTERPRETED else ''}, PyTorch for the rest"
+        parts = ["Triton, exact" if self.exact else "Triton and cuBLAS"]
+        parts += ["CUDA graphs" if self._capture else "no CUDA graphs", *["interpreted"] * INTERPRETED]
+        return ", ".join(parts)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        data = torch.zeros(outputs + -outputs % ALIGNED_OUTPUTS, inputs, dtype=self.dtype, device=self.device)
+        data[:outputs] = weight
+        matrix = Matrix(data, None, outputs, inputs)
+        if bias is None:
+            return matrix
+        return replace(matrix, bias=torch.nn.functional.pad(bias.to(data), (0, len(data) - outputs)))
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        return matrix.data[: matrix.outputs]
+
+    def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
+        return bucket_shapes(largest) if self._capture else []
+
+    def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
+        assert self._capture
+        example = step(batch)  # which also compiles what this shape launches
+        rows, width = example.shape
+        if len(self._results.get(width, ())) < rows:
+            self._results[width] = example.new_empty(rows, example.stride(0))[:, :width]
+        result = self._results[width][:rows]
+        replay = self._capture(lambda: result.copy_(step(batch)))
+
+        def run() -> Tensor:
+            replay()
+            return result
+
+        return run
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return rowwise.gather_rows(table.data, ids, torch.float32)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return rowwise.gather_rows(x, rows, x.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = matmul.linear(x, matrix) if self.exact else super().linear(x, matrix)
+        return out[:, : matrix.outputs]
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return rowwise.add_norm(residual, update, norm, self.dtype)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return rowwise.activate(x, activation, gated)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        rotary: Tensor | None,
+        head_norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        return rowwise.rotate_and_store(qkv, kv, batch, rotary, head_norms)
 
     def attention(
         self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
     ) -> Tensor:
-        launches = plan_launches(q, kv, batch, self.chip)
-        # Triton launches on the calling thread's current GPU, wherever the tensors are.
-        with torch.cuda.device_of(q):
-            return paged_attention(q, kv, batch, scale, causal, window, launches)
+        launches = plan_launches(q, kv, batch, self.chip, self.exact)
+        return paged_attention(q, kv, batch, scale, causal, window, launches)
+
+    def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
+        return sampling.sample(logits, batch)
+
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
+        return sampling.score(logits, tokens, count)

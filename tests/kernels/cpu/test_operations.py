@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paged import filled_pool, paged_batch
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.forms import FORM
+from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.operands import KVShape, Norm
 from tokenloom_kernels.reference import ReferenceKernels
 

@@ -4,8 +4,7 @@
 
 The real operations run on meta tensors, which have shapes and alignments but no contents, so one
 that read a tensor on the host would fail here. Triton is told that the GPU is there and each launch
-stops after compiling, so the arguments are specialised exactly as they would be in earnest. To cover
-another operation, call it in `run_steps`.
+stops after compiling, so the arguments are specialised exactly as they would be in earnest.
 
 This is a program of its own because it needs TRITON_INTERPRET unset.
 """
@@ -15,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import fields, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -24,31 +24,46 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from paged import paged_batch
+from draws import settings
+from tokenloom.model.decoder import Decoder
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
-from tokenloom_kernels.operands import KVShape
+from tokenloom_kernels.examples import paged_batch
+from tokenloom_kernels.operands import SampleBatch
+from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.synthetic import spec_of
 
 PROCESSORS = 132
 BLOCKS = 4096
 
 
 class Model(NamedTuple):
+    name: str
     dtype: torch.dtype
-    head_size: int
-    group: int
+    exact: bool = False
 
 
+def one_layer(name: str, **changes: Any) -> ModelSpec:
+    return replace(spec_of(name), windows=(None,), **changes)
+
+
+SPECS = {
+    "gpt2": one_layer("gpt2"),
+    "llama-1b": one_layer("llama-1b"),
+    "llama-8b": one_layer("llama-8b"),
+    "qwen": one_layer("llama-8b", hidden_size=5120, heads=56, head_norms=True, qkv_bias=True),
+    "odd": one_layer("tiny-gpt2", hidden_size=200, head_size=80, activation="gelu"),
+    "narrow": one_layer("tiny-llama", activation="relu"),
+}
 # Between them these reach every tiling, at the largest head that it serves.
 MODELS = [
-    Model(torch.bfloat16, 128, 4),
-    Model(torch.bfloat16, 64, 7),
-    Model(torch.float16, 80, 1),
-    Model(torch.float32, 128, 3),
+    Model("llama-8b", torch.bfloat16),
+    Model("gpt2", torch.float16),
+    Model("qwen", torch.bfloat16, exact=True),
+    Model("llama-8b", torch.float32),
 ]
 ALL_MODELS = [
-    Model(*choice)
-    for choice in product([torch.bfloat16, torch.float16, torch.float32], [32, 64, 80, 96, 128], [1, 4, 7])
+    Model(*choice) for choice in product(SPECS, [torch.bfloat16, torch.float16, torch.float32], [False, True])
 ]
 
 # Sizes of 1, of multiples of 16 and of neither: Triton tells those apart unless it is asked not to.
@@ -63,16 +78,23 @@ STEPS = [
 ]
 
 
+class Shapes(NamedTuple):
+    spec: ModelSpec
+
+    def read(self, name: str) -> torch.Tensor:
+        return torch.empty(self.spec.tensor_shapes()[name], device="meta")
+
+
 def run_steps(model: Model, chip: Chip) -> None:
-    kernels = CudaKernels(torch.device("meta"), model.dtype)
+    kernels, spec = CudaKernels(torch.device("meta"), model.dtype, model.exact), SPECS[model.name]
     kernels.chip = chip
-    shape = KVShape(layers=2, kv_heads=2, head_size=model.head_size)
-    width = shape.kv_heads * model.group * shape.head_size
-    for step, kv in product(STEPS, kernels.new_pool(shape, BLOCKS).layers):
-        batch = paged_batch(step, BLOCKS, device="meta")
-        q = torch.empty(len(batch.slots), width, dtype=model.dtype, device="meta")
-        for causal, window in [(True, None), (True, 17), (False, 2)]:
-            kernels.attention(q, kv, batch, 0.1, causal, window)
+    decoder, pool = Decoder(Shapes(spec), kernels, 64), kernels.new_pool(spec.kv_shape, BLOCKS)
+    for step, window in product(STEPS, (None, 17)):
+        decoder.layers[0] = replace(decoder.layers[0], window=window)
+        logits = decoder.forward(paged_batch(step, BLOCKS, device="meta"), pool)
+        batch = settings(len(step), 1, 0, 1, 0, edits=2)
+        batch = SampleBatch(*(getattr(batch, field.name).to("meta") for field in fields(batch)))
+        kernels.score(logits, kernels.sample(logits, batch), 5)
 
 
 class AbsentDriver:
@@ -101,6 +123,7 @@ def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "model": str(tuple(model)),
+        "exact": model.exact,
         "bits": model.dtype.itemsize * 8,
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items()},
         "warps": kernel.metadata.num_warps,

@@ -10,18 +10,17 @@ from torch import Tensor
 
 pytest.importorskip("triton")
 
-from paged import filled_pool, paged_batch
+from on_triton import DEVICE, DTYPES
 from tokenloom_kernels.cuda import attention
 from tokenloom_kernels.cuda.attention_merge import Pieces, new_pieces
 from tokenloom_kernels.cuda.attention_plan import WIDE_HOPPER, Launch, plan_launches
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import HOPPER, STAND_IN, Chip
 from tokenloom_kernels.cuda.loops import INTERPRETED
+from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape
 from tokenloom_kernels.reference import ReferenceKernels
 
-DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
-DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 BLOCKS = 320
 MIXED = [(1, 290), (70, 70), (3, 65), (37, 150), (1, 1)]
@@ -184,24 +183,30 @@ def test_a_block_beyond_32_bit_offsets_is_found() -> None:
     assert torch.equal(case.run(), expected)
 
 
-def test_with_one_tiling_and_no_splits_a_row_has_the_same_bits_however_it_is_chunked() -> None:
-    case = Case([(150, 150)], kv_heads=1)
+@pytest.mark.parametrize("window", [None, 700])
+def test_an_exact_row_has_the_same_bits_however_it_is_chunked(window: int | None) -> None:
+    length = 4200  # past one lap of the splits
+    case = Case([(length, length)], kv_heads=1, group=2)
+    case.kernels.exact = True
 
-    def rows(start: int, end: int) -> Tensor:
+    def rows(kernels: ReferenceKernels, start: int, end: int) -> Tensor:
         batch = replace(paged_batch([(end - start, end)], BLOCKS, 0, DEVICE), block_ids=case.batch.block_ids)
-        tiling = plan_launches(case.q, case.kv, case.batch, case.kernels.chip)[0].tiling
-        launch = Launch(tiling, fewest=1, most=150, query_tiles=8, budget=0)
-        return attention.paged_attention(case.q[start:end], case.kv, batch, case.scale, True, 100, [launch])
+        return kernels.attention(case.q[start:end], case.kv, batch, case.scale, True, window)
 
-    assert torch.equal(torch.cat([rows(0, 37), rows(37, 149), rows(149, 150)]), rows(0, 150))
+    for edge in (512, 4096):
+        whole = rows(case.kernels, edge - 9, edge + 9)
+        parts = [rows(case.kernels, edge + start, edge + end) for start, end in ((-9, 0), (0, 1), (1, 9))]
+        assert torch.equal(torch.cat(parts), whole)
+        expected = rows(ReferenceKernels(DEVICE, torch.float32), edge - 9, edge + 9)
+        torch.testing.assert_close(whole, expected, atol=3e-3, rtol=3e-3)
 
 
 def test_a_lone_large_prefill_is_one_launch_with_no_merge() -> None:
     batch = paged_batch([(2048, 2048)], BLOCKS, device="meta")
     part = torch.empty(BLOCKS, 8, BLOCK_SIZE, 128, device="meta")
     q = torch.empty(2048, 32 * 128, dtype=torch.bfloat16, device="meta")
-    launches = plan_launches(q, KVLayer(part, part), batch, Chip(HOPPER, 132))
-    assert launches == [Launch(WIDE_HOPPER, fewest=1, most=2048, query_tiles=64, budget=0)]
+    launches = plan_launches(q, KVLayer(part, part), batch, Chip(HOPPER, 132), exact=False)
+    assert launches == [Launch(WIDE_HOPPER, fewest=1, most=2048, query_tiles=64, budget=0, pieces=0)]
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="bf16 is right on a GPU")

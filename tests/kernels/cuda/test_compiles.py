@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +39,13 @@ def run_compiled(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 @pytest.fixture(scope="module")
 def builds() -> list[Build]:
-    found = []
-    for capability in SHARED_KB:
+    def build(capability: int) -> Build:
         done = run_compiled(str(HERE / "compile_launches.py"), str(capability))
         assert done.returncode == 0, done.stderr
-        found.append(Build(capability, json.loads(done.stdout)))
-    return found
+        return Build(capability, json.loads(done.stdout))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(build, SHARED_KB))
 
 
 def test_every_tiling_is_among_those_compiled(builds: list[Build]) -> None:
@@ -81,7 +83,17 @@ def test_attention_fetches_keys_ahead_in_16_byte_pieces(builds: list[Build]) -> 
 
 def test_a_model_compiles_attention_once_for_each_tiling_whatever_the_step(builds: list[Build]) -> None:
     for build in builds:
-        assert set(Counter(kernel["model"] for kernel in build.attention).values()) == {2}
+        counts = Counter((kernel["model"], kernel["exact"]) for kernel in build.attention)
+        assert all(count == (1 if exact else 2) for (_, exact), count in counts.items())
+
+
+def test_the_exact_product_uses_one_instruction_in_all_its_tiles(builds: list[Build]) -> None:
+    for capability, kernels in builds:
+        tiles = [kernel for kernel in kernels if kernel["name"] == "_linear" and kernel["bits"] == 16]
+        assert len({kernel["constants"]["TILE_ROWS"] for kernel in tiles}) == 3
+        assert {tuple(kernel["products"]) for kernel in tiles} == {
+            ("wgmma.mma_async" if capability == 90 else "mma.sync",)
+        }
 
 
 def test_a_cpu_without_the_interpreter_is_refused_with_the_cure() -> None:

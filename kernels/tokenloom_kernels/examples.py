@@ -1,4 +1,4 @@
-"""Ragged batches and pools for the tests of any back end's paged operations.
+"""Ragged batches and pools on which to check any back end's paged operations.
 
 Both are made to expose a wrong address: block tables are shuffled, and every slot that the batch
 doesn't own holds NaN.

@@ -1,0 +1,68 @@
+"""tokenloom doctor"""
+
+import platform
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from tokenloom.cli.flags import flag, with_engine_flags
+from tokenloom.cli.terminal import note, show_table
+from tokenloom.errors import LoadError
+from tokenloom.options import Options
+
+
+@with_engine_flags
+def doctor(
+    options: Options,
+    model: Annotated[
+        str | None, flag("model", "Check at this model's widths, in place of three small ones.")
+    ] = None,
+) -> None:
+    """Show the device and kernels in use, and check each kernel against its reference."""
+    import torch
+
+    from tokenloom.model import nvidia
+    from tokenloom.model.checks import check_kernels, check_recordings
+    from tokenloom.model.decoder import Decoder
+    from tokenloom.model.devices import choose_device, choose_dtype, describe_device, open_kernels
+    from tokenloom.model.runner import Runner
+    from tokenloom_kernels.operands import DeviceError, StepShape
+    from tokenloom_weights.checkpoint import open_checkpoint
+    from tokenloom_weights.spec import CheckpointError
+    from tokenloom_weights.synthetic import RandomWeights, spec_of
+
+    small = {name: spec_of(name) for name in ("tiny-gpt2", "tiny-llama", "tiny-qwen3")}
+    try:
+        device, checkpoint = choose_device(options), open_checkpoint(model) if model else None
+        dtype = choose_dtype(options, device, checkpoint.dtype if checkpoint else torch.bfloat16)
+        kernels = open_kernels(options, device, dtype)
+    except (CheckpointError, DeviceError) as error:
+        raise LoadError(str(error)) from error
+    show_table(
+        {
+            "software": f"Python {platform.python_version()}, torch {torch.__version__}",
+            "device": describe_device(device),
+            "kernels": f"{kernels.describe()}, {str(dtype).removeprefix('torch.')}",
+        }
+    )
+    results, cures = {}, set()
+    with closing(kernels):
+        for shape, spec in ({checkpoint.name: checkpoint.spec} if checkpoint else small).items():
+            for name, failure in check_kernels(kernels, spec):
+                results.setdefault(name, "ok")
+                if failure:
+                    results[name] = f"FAILED at the widths of {shape}: {failure}"
+                    cures.add("--kernels reference works around a failed kernel, slowly.")
+        decoder = Decoder(RandomWeights(small["tiny-llama"], device), kernels, 64)
+        name, failure = check_recordings(Runner(decoder, 2, StepShape(8, 8, 8, 8), 64))
+        results[name] = f"FAILED: {failure}" if failure else "ok"
+        if failure:
+            cures.add("--no-cuda-graphs works around a failed recording.")
+    print()
+    show_table(results)
+    if device.type == "cpu" and options.device == "auto" and nvidia.card():
+        cures.add("The NVIDIA card can't be used: see the warning above.")
+    for cure in sorted(cures):
+        note(cure, "red")
+    raise typer.Exit(bool(cures))

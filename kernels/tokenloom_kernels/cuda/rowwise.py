@@ -1,0 +1,218 @@
+"""Operations on one token at a time: lookups, norms, activations, rotary positions and the KV store.
+
+Each is one launch and one trip through memory. Arithmetic is fp32, and a row never meets another, so
+its bits don't depend on the batch. A row is dense, but rows may have any stride.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom_kernels.cuda.attention_plan import ceil_div
+from tokenloom_kernels.operands import BLOCK_SIZE, Activation, KVLayer, Norm, PagedBatch
+
+BLOCK = tl.constexpr(BLOCK_SIZE)
+COLUMNS = tl.constexpr(1024)  # of a row, in one program
+HEADS_TOGETHER = tl.constexpr(4)
+SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+TANH_GAIN = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def gather_rows(table: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    width = table.shape[1]
+    out = table.new_empty(rows.shape[0], width, dtype=dtype)
+    _gather_rows[rows.shape[0], ceil_div(width, COLUMNS.value)](table, rows, out, table.stride(0), width)
+    return out
+
+
+@triton.jit
+def _gather_rows(
+    table: tl.tensor, rows: tl.tensor, out: tl.tensor, stride: tl.int32, WIDTH: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(table + tl.load(rows + row).to(tl.int64) * stride + at, at < WIDTH)
+    tl.store(out + row * WIDTH + at, values, at < WIDTH)
+
+
+def add_norm(residual: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    rows, width = residual.shape
+    out, padded = residual.new_empty(rows, width, dtype=dtype), power_of_two(width)
+    _add_norm[(rows,)](
+        residual,
+        update,
+        norm.weight,
+        norm.bias,
+        out,
+        residual.stride(0),
+        0 if update is None else update.stride(0),
+        norm.eps,
+        CENTRED=norm.centred,
+        WIDTH=width,
+        PADDED=padded,
+        num_warps=min(max(padded // 256, 1), 16),
+    )
+    return out
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    residual_stride: tl.int32,
+    update_stride: tl.int32,
+    eps: tl.float32,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """One program holds a whole row in registers."""
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    real = at < WIDTH
+    gain = tl.load(weight + at, real, other=0.0)
+    x = tl.load(residual + row * residual_stride + at, real, other=0.0)
+    if update is not None:
+        x += tl.load(update + row * update_stride + at, real, other=0.0).to(tl.float32)
+        tl.store(residual + row * residual_stride + at, x, real)
+    if CENTRED:
+        x = tl.where(real, x - tl.sum(x) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + at, real, other=0.0)
+    tl.store(out + row * WIDTH + at, x, real)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // (1 + gated)
+    out = x.new_empty(rows, width)
+    _activate[rows, ceil_div(width, COLUMNS.value)](x, out, x.stride(0), activation, gated, width)
+    return out
+
+
+@triton.jit
+def _activate(
+    source: tl.tensor,
+    out: tl.tensor,
+    stride: tl.int32,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    x = tl.load(source + row * stride + at, at < WIDTH, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        y = x * _sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        y = x * _sigmoid((x + 0.044715 * x * x * x) * TANH_GAIN)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
+    else:
+        y = tl.where(x < 0, 0.0, x)
+    if GATED:
+        y *= tl.load(source + row * stride + WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + at, y, at < WIDTH)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+def rotate_and_store(
+    qkv: Tensor, kv: KVLayer, batch: PagedBatch, rotary: Tensor | None, head_norms: tuple[Norm, Norm] | None
+) -> Tensor:
+    _, kv_heads, _, head_size = kv.keys.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
+    heads = all_heads - 2 * kv_heads
+    out = qkv.new_empty(tokens, heads * head_size)
+    _rotate_and_store[tokens, ceil_div(all_heads, HEADS_TOGETHER.value)](
+        qkv,
+        out,
+        kv.keys,
+        kv.values,
+        batch.positions,
+        batch.slots,
+        rotary,
+        head_norms and head_norms[0].weight,
+        head_norms and head_norms[1].weight,
+        head_norms[0].eps if head_norms else 0.0,
+        qkv.stride(0),
+        kv.keys.stride(0),
+        kv.keys.stride(1),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=head_size // 2,
+        PADDED_HALF=power_of_two(head_size // 2),
+        num_warps=1,
+    )
+    return out
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rotary: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: tl.float32,
+    stride: tl.int32,
+    block_stride: tl.int64,
+    head_stride: tl.int32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> None:
+    """One program for a few heads of one token, be they queries, keys or values, each as its two halves."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS_TOGETHER + tl.arange(0, HEADS_TOGETHER)[:, None]
+    dims = tl.arange(0, PADDED_HALF)[None, :]
+    in_head = dims < HALF
+    real = in_head & (head < HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = qkv + token * stride + head * (2 * HALF) + dims
+    first = tl.load(source, real, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF, real, other=0.0).to(tl.float32)
+
+    x, y = first, second
+    if query_weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
+        x *= scale * _either(is_query, query_weight + dims, key_weight + dims, in_head)
+        y *= scale * _either(is_query, query_weight + HALF + dims, key_weight + HALF + dims, in_head)
+    if rotary is not None:
+        turns = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
+        cos, sin = tl.load(turns, in_head, other=0.0), tl.load(turns + HALF, in_head, other=0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+
+    query = out + (token * HEADS + head) * (2 * HALF) + dims
+    tl.store(query, x, real & is_query)
+    tl.store(query + HALF, y, real & is_query)
+    slot = tl.load(slots + token).to(tl.int64)
+    cell = slot // BLOCK * block_stride + slot % BLOCK * (2 * HALF) + dims
+    key, is_key = keys + cell + (head - HEADS) * head_stride, (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(key, x, real & is_key & (slot >= 0))
+    tl.store(key + HALF, y, real & is_key & (slot >= 0))
+    value = values + cell + (head - HEADS - KV_HEADS) * head_stride
+    tl.store(value, first, real & is_value & (slot >= 0))
+    tl.store(value + HALF, second, real & is_value & (slot >= 0))
+
+
+@triton.jit
+def _either(choice: tl.tensor, this: tl.tensor, that: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.where(choice, tl.load(this, real, other=0.0), tl.load(that, real, other=0.0))

@@ -1,0 +1,128 @@
+"""The whole engine on the Triton kernels."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+pytest.importorskip("triton")
+
+from driving import new_engine, picks_of, random_tokens, request, run
+from on_triton import DEVICE, HALF, triton_kernels
+from tape import tape_capture, watching
+from tiny_models import TINY
+from tokenloom import LoadError
+from tokenloom_kernels.cuda.loops import INTERPRETED
+from tokenloom_kernels.reference import ReferenceKernels
+
+SMALL = {"kv_cache_tokens": 256, "max_step_tokens": 32}
+LIGHT = (
+    {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    if INTERPRETED
+    else {}
+)
+
+
+def requests(tokens=3):
+    return [request(random_tokens(length, seed=length), tokens, top_p=0.9) for length in (35, 5)]
+
+
+def tokens_of(replies):
+    return [[pick.token for pick in picks] for picks in replies]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_references_tokens_come_out_cold_and_cached(tiny, name):
+    reference = new_engine(tiny(name), kernels=ReferenceKernels(DEVICE, torch.float32), **SMALL)
+    expected = tokens_of(picks_of(reference, *requests()))
+    engine = new_engine(tiny(name), kernels=triton_kernels(torch.float32), **SMALL)
+    for cached in (0, 34):
+        replies, outcomes = zip(*run(engine, *requests()), strict=True)
+        assert (tokens_of(replies), outcomes[0].cached_tokens) == (expected, cached)
+
+
+@pytest.mark.parametrize("name", ["qwen3-yarn"] if INTERPRETED else TINY)
+@torch.no_grad()
+def test_log_probabilities_err_little_more_than_those_of_transformers(tiny, name):
+    prompt, steps = random_tokens(30, seed=1), 6 if INTERPRETED else 60
+    engine = new_engine(tiny(name), kernels=triton_kernels(graphs=not INTERPRETED), **SMALL)
+    (picks,) = picks_of(engine, request(prompt, steps, logprobs=5))
+    text = torch.tensor([prompt + [pick.token for pick in picks]], device=DEVICE)
+    top = torch.tensor([pick.top for pick in picks], device=DEVICE)
+    truth, theirs = (
+        AutoModelForCausalLM.from_pretrained(tiny(name), dtype=dtype)
+        .to(DEVICE)(text)
+        .logits[0, len(prompt) - 1 : -1]
+        .float()
+        .log_softmax(-1)
+        .gather(1, top[..., 0].long())
+        for dtype in (torch.float32, HALF)
+    )
+    assert (top[..., 1] - truth).abs().mean() < 1.5 * (theirs - truth).abs().mean()
+
+
+def test_graphs_replay_rightly_on_new_inputs(tiny):
+    options = {"kv_cache_tokens": 256, "max_step_tokens": 4 if INTERPRETED else 256}
+    eager, graphed = (
+        new_engine(tiny("llama", **LIGHT), kernels=triton_kernels(exact=True, graphs=graphs), **options)
+        for graphs in (False, True)
+    )
+    assert len(graphed.runner.recordings) >= 5
+    asked = [request(random_tokens(length, seed=length), 2 + length % 3) for length in (6, 2, 1)]
+    assert picks_of(graphed, *asked) == picks_of(eager, *asked)
+
+
+def test_exact_replies_are_the_same_alone_batched_chunked_cached_and_preempted(tiny):
+    lengths, tokens = ((30, 31), 4) if INTERPRETED else ((1300, 1, 33, 600, 511, 90), 70)
+    model = tiny("llama", max_position_embeddings=2048, **LIGHT)
+    asked = [request(random_tokens(length, seed=length), tokens, top_p=0.9) for length in lengths]
+
+    def engine(graphs=not INTERPRETED, kv_cache_tokens=8192, **options):
+        kernels = triton_kernels(exact=True, graphs=graphs)
+        return new_engine(model, kernels=kernels, kv_cache_tokens=kv_cache_tokens, **options)
+
+    plain = engine(graphs=False, prefix_cache=False)
+    alone = [picks_of(plain, one)[0] for one in asked]
+    tight = engine(kv_cache_tokens=64 if INTERPRETED else 1440, max_step_tokens=19)
+    assert picks_of(tight, *asked) == alone
+    assert tight.scheduler.preemptions
+    roomy = engine()
+    assert picks_of(roomy, *asked) == picks_of(roomy, *asked) == alone
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a real capture fails on any synchronisation")
+def test_a_decode_step_reads_the_device_once_at_its_end(tiny):
+    engine = new_engine(tiny("llama"), kernels=triton_kernels(), **SMALL)
+    engine.scheduler.add(request([5, 6], top_k=5, top_p=0.9, repetition_penalty=1.1))
+    engine.step()
+    with watching() as watch:
+        engine.step()
+    assert watch.reads == ["tolist"]
+    with pytest.raises(RuntimeError, match="host read"):
+        tape_capture(lambda: torch.ones(1).item())
+
+
+def test_a_wrong_kernel_stops_the_start_and_names_the_way_round(tiny):
+    kernels = triton_kernels()
+    kernels.self_test, right = True, kernels.add_norm
+    kernels.add_norm = lambda *arguments: 1.1 * right(*arguments)
+    with pytest.raises(LoadError, match=r"add_norm kernel fails.*--kernels reference"):
+        new_engine(tiny("llama"), kernels=kernels, **SMALL)
+
+
+@pytest.mark.parametrize("capture", [lambda run: 1 / 0, lambda run: run() is None or (lambda: None)])
+def test_a_graph_that_fails_or_is_stale_stops_the_start(tiny, monkeypatch, capture):
+    monkeypatch.setattr("tokenloom.core.build.require_kernels", lambda *arguments: None)
+    kernels = triton_kernels()
+    kernels.self_test, kernels._capture = True, capture
+    with pytest.raises(LoadError, match="--no-cuda-graphs"):
+        new_engine(tiny("llama"), kernels=kernels, kv_cache_tokens=64, max_step_tokens=1)
+
+
+def test_running_out_of_memory_names_the_options_to_lower(tiny):
+    def refuse(*arguments):
+        raise torch.OutOfMemoryError
+
+    kernels = triton_kernels()
+    kernels.new_pool = refuse
+    with pytest.raises(LoadError, match="Lower --gpu-memory-fraction, --kv-cache-tokens"):
+        new_engine(tiny("llama"), kernels=kernels, **SMALL)
