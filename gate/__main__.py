@@ -25,10 +25,15 @@ CHECKS = ("operations", "attention", "engine")
 
 
 def sections(rehearse: bool) -> dict[str, list[str]]:
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "gate.shard"]
     # A rehearsal proves the gate's own code. `make test` runs all of these checks in the interpreter.
     pytest += ["-k", "padding_token or behind_the_window or reads_the_device"] * rehearse
-    checks = {f"check {name}": [*pytest, f"tests/kernels/cuda/test_{name}.py"] for name in CHECKS}
+    shards = 1 if rehearse else 3
+    checks = {
+        f"check {name} {shard + 1}": [*pytest, f"tests/kernels/cuda/test_{name}.py", "--shard", str(shard), str(shards)]
+        for name in CHECKS
+        for shard in range(shards)
+    }
     models = ["tiny-llama"] if rehearse else ["gpt2", "llama-1b", "llama-8b"]
     timings = ["machine", "attention", *(f"{who} {model}" for model in models for who in ("ours", "peer"))]
     return checks | {name: ["-m", "gate.timings", *name.split()] for name in timings}

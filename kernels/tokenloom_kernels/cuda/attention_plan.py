@@ -39,14 +39,13 @@ WIDE = Tiling(rows=64, keys=32, warps=4, stages=5, occupancy=2, split_tiles=16)
 WIDE_HOPPER = Tiling(rows=128, keys=64, warps=8, stages=5, occupancy=1, split_tiles=8)
 WIDE_HOPPER_SMALL_HEAD = WIDE_HOPPER._replace(warps=4, occupancy=2)
 # A full-precision product runs without tensor cores, and holds its operands in registers.
-NARROW_FP32 = Tiling(rows=16, keys=16, warps=8, stages=3, occupancy=4, split_tiles=8)
-WIDE_FP32 = Tiling(rows=64, keys=16, warps=8, stages=3, occupancy=1, split_tiles=32)
+FP32 = Tiling(rows=16, keys=16, warps=8, stages=3, occupancy=4, split_tiles=8)
 
 
 def choose_tilings(chip: Chip, dtype: torch.dtype, head_size: int) -> tuple[Tiling, Tiling]:
     """The narrow one and the wide one."""
     if dtype == torch.float32:
-        return NARROW_FP32, WIDE_FP32
+        return FP32, FP32
     if chip.capability != HOPPER:
         return NARROW, WIDE
     return NARROW, WIDE_HOPPER_SMALL_HEAD if head_size <= SMALL_HEAD else WIDE_HOPPER
@@ -92,7 +91,7 @@ def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip, exact: 
         return Launch(tiling, fewest, most, query_tiles, budget, ceil_div(budget * tiling.rows, group))
 
     if exact:  # one tiling, since the order of sums follows it
-        return [launch(WIDE_FP32 if q.dtype == torch.float32 else WIDE, 1, batch.max_queries)]
+        return [launch(FP32 if q.dtype == torch.float32 else WIDE, 1, batch.max_queries)]
     few = max(1, FEW_ROWS // group)
     if batch.max_queries <= few:
         return [launch(narrow, 1, batch.max_queries)]

@@ -58,6 +58,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
         TILE_INPUTS=tile.inputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=255,  # left alone, the assembler spills to fit more programs than shared memory allows
     )
     return out
 

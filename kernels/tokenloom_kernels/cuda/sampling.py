@@ -14,7 +14,7 @@ from tokenloom_kernels import noise, reference
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.operands import SampleBatch, Scores
 
-WARPS = 16
+WARPS, REGISTERS = 16, 128
 LANES = tl.constexpr(4096)  # tokens looked at together
 EDITS_TOGETHER = tl.constexpr(256)
 NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
@@ -26,13 +26,17 @@ DROPPED_BITS, UNIFORM_STEP = tl.constexpr(32 - noise.UNIFORM_BITS), tl.constexpr
 
 def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     rows, vocabulary = logits.shape
-    logits = logits.to(torch.float32, copy=True)  # with or without edits, so that one kernel sees every row
+    # With or without edits, and always with aligned rows, so that one compiled kernel sees every row.
+    room = logits.new_empty(rows, vocabulary + -vocabulary % 16, dtype=torch.float32)
+    logits = room[:, :vocabulary].copy_(logits)
     if batch.edit_tokens.shape[0]:
         edits = (batch.edit_starts, batch.edit_tokens, batch.edit_penalties, batch.edit_shifts)
         _edit[(rows,)](logits, logits.stride(0), *edits)
     picks = logits.new_empty(rows, dtype=torch.int32)
     settings = (batch.temperatures, batch.top_ks, batch.top_ps, batch.min_ps, batch.noise_keys)
-    _sample[(rows,)](logits, logits.stride(0), *settings, picks, vocabulary, num_warps=WARPS)
+    _sample[(rows,)](
+        logits, logits.stride(0), *settings, picks, vocabulary, num_warps=WARPS, maxnreg=REGISTERS
+    )
     return picks
 
 

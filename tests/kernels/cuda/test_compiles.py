@@ -83,8 +83,8 @@ def test_attention_fetches_keys_ahead_in_16_byte_pieces(builds: list[Build]) -> 
 
 def test_a_model_compiles_attention_once_for_each_tiling_whatever_the_step(builds: list[Build]) -> None:
     for build in builds:
-        counts = Counter((kernel["model"], kernel["exact"]) for kernel in build.attention)
-        assert all(count == (1 if exact else 2) for (_, exact), count in counts.items())
+        counts = Counter((kernel["model"], kernel["exact"] or kernel["bits"] == 32) for kernel in build.attention)
+        assert all(count == (1 if one_tiling else 2) for (_, one_tiling), count in counts.items())
 
 
 def test_the_exact_product_uses_one_instruction_in_all_its_tiles(builds: list[Build]) -> None:
