@@ -30,7 +30,13 @@ def sections(rehearse: bool) -> dict[str, list[str]]:
     pytest += ["-k", "padding_token or behind_the_window or reads_the_device"] * rehearse
     shards = 1 if rehearse else 3
     checks = {
-        f"check {name} {shard + 1}": [*pytest, f"tests/kernels/cuda/test_{name}.py", "--shard", str(shard), str(shards)]
+        f"check {name} {shard + 1}": [
+            *pytest,
+            f"tests/kernels/cuda/test_{name}.py",
+            "--shard",
+            str(shard),
+            str(shards),
+        ]
         for name in CHECKS
         for shard in range(shards)
     }

@@ -1,4 +1,4 @@
-"""A pytest plugin: `--shard 1 3` runs the second of every three tests, so that kernels compile side by side."""
+"""A pytest plugin: `--shard 1 3` runs the second of every three tests, so that shards compile at once."""
 
 import pytest
 

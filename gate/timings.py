@@ -20,10 +20,11 @@ from on_triton import DEVICE, HALF, triton_kernels
 from tokenloom.core.build import build_engine
 from tokenloom.core.engine import Engine
 from tokenloom.core.sizing import weight_bytes
+from tokenloom.decoding.drafter import Offer
 from tokenloom.model.devices import describe_device
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Outcome, Request
+from tokenloom.plan import Chunk, Outcome, Request
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE, KVShape
 from tokenloom_weights.synthetic import CONFIGS, RandomWeights, spec_of
@@ -105,13 +106,18 @@ def speeds(engine: Engine) -> dict[str, float]:
     }
 
 
+class Wrong:
+    def offer(self, chunk: Chunk, most: int) -> Offer:
+        return Offer("wrong", [0] * most, [1.0] * most)
+
+
 def ours(model: str) -> None:
     spec = spec_of(model)
 
     def start(exact: bool) -> Engine:
         gc.collect()
         pool = LONG + 768 if spec.max_context > LONG else 8192
-        options = Options(kv_cache_tokens=pool, max_step_tokens=PREFILL)
+        options = Options(kv_cache_tokens=pool, max_step_tokens=PREFILL, speculate="off")
         return build_engine(RandomWeights(spec, DEVICE), triton_kernels(exact=exact, graphs=GPU), options)
 
     with turn(alone=False):
@@ -133,6 +139,10 @@ def ours(model: str) -> None:
         read = every - table * (not spec.tied_head)
         figure("decode GB/s", 2 * read * measured["decode"] / 1e9)
         figure("prefill TFLOP/s", 2 * (read - table) * measured["prefill"] / 1e12)
+        # Random weights agree with no draft, so this is what speculation costs, not what it gains.
+        engine.speculator.drafters, engine.speculator.fixed = [Wrong()], 7
+        (reply,) = answer(engine, [fresh(SHORT)], REPLY + 7)
+        figure("steps/s checking 7 guesses", (REPLY + 6) / (reply.finished - reply.first_token))
         if spec.max_context > LONG:
             prompt = fresh(LONG)
             for state in ("cold", "warm"):

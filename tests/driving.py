@@ -12,9 +12,9 @@ from tokenloom.plan import Request
 from tokenloom_weights.checkpoint import open_checkpoint
 
 
-def new_engine(model, dtype=torch.bfloat16, threads=2, kernels=None, **options):
+def new_engine(model, dtype=torch.bfloat16, threads=2, kernels=None, draft=None, **options):
     kernels = kernels or open_kernels(Options(threads=threads), torch.device("cpu"), dtype)
-    return build_engine(open_checkpoint(model), kernels, Options(**options))
+    return build_engine(open_checkpoint(model), kernels, Options(**options), draft and open_checkpoint(draft))
 
 
 def random_tokens(count, seed, below=300):

@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 from tokenloom.errors import LoadError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MOST_GUESSES = 23  # for one sequence in one step
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
@@ -25,6 +26,8 @@ class Options:
     kv_cache_tokens: int | None = None
     max_step_tokens: int | None = None
     prefix_cache: bool = True
+    draft: str | None = None
+    speculate: str = "auto"  # or "off", or a number of guesses
     exact: bool = False
     cuda_graphs: bool = True
     gpu_memory_fraction: float = 0.9
@@ -42,3 +45,12 @@ class Options:
             )
         if self.exact and self.kernels == "reference":
             raise LoadError("--exact needs tokenloom's own kernels. Leave out it or --kernels reference.")
+        if str(self.speculate) not in ("auto", "off", *map(str, range(MOST_GUESSES + 1))):
+            raise LoadError(
+                f"--speculate must be auto, off or a number up to {MOST_GUESSES}, not {self.speculate!r}."
+            )
+
+    @property
+    def guesses(self) -> int | None:
+        """How many to make in every step. None leaves that to the engine."""
+        return None if self.speculate == "auto" else 0 if self.speculate == "off" else int(self.speculate)

@@ -44,6 +44,8 @@ class SamplingParams:
     n: int = 1
     logprobs: int | None = None  # report each token's log-probability, and this many likeliest tokens
     ignore_eos: bool = False
+    prediction: str = ""  # text that the reply is expected to resemble: it changes the speed alone
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, lowest, highest) in RANGES.items():

@@ -20,6 +20,7 @@ class Request:
     seed: int = 0
     choice: int = 0
     end_tokens: frozenset[int] = frozenset()
+    prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
     # Called with each token as it is committed; True ends the reply there.
     should_stop: Callable[[int], bool] = lambda token: False
     arrived: float = field(default_factory=time.perf_counter)
@@ -27,18 +28,30 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One sequence's share of a step: compute tokens[start:stop]."""
+    """One sequence's share of a step: compute [start:stop] of its tokens followed by its guesses."""
 
     request: Request
     tokens: list[int]  # the prompt and the reply so far
     start: int
     stop: int
     blocks: list[int]
+    outputs: int  # how many of the last rows need logits
+    guesses: tuple[int, ...] = ()
+    drafter: str = ""
 
     @property
-    def outputs(self) -> int:
-        """How many of the chunk's last rows need logits."""
-        return int(self.stop == len(self.tokens))
+    def fed(self) -> list[int]:
+        known = len(self.tokens)
+        guessed = self.guesses[max(self.start - known, 0) : max(self.stop - known, 0)]
+        return [*self.tokens[self.start : self.stop], *guessed]
+
+    @property
+    def decoding(self) -> bool:
+        return self.start == len(self.tokens) - 1 >= len(self.request.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
 
 class BlockCopy(NamedTuple):
@@ -67,6 +80,8 @@ class Outcome:
     reason: FinishReason
     generated_tokens: int
     cached_tokens: int
+    drafted: int
+    accepted: int
     started: float
     first_token: float
     finished: float

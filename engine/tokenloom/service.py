@@ -16,7 +16,7 @@ from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
 from tokenloom.text.chat import ChatRenderer, Prompt
 from tokenloom.text.events import Delta
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer import Tokenizer, check_same_tokens
 from tokenloom.text.writer import ReplyWriter
 from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
 from tokenloom_weights.checkpoint import open_checkpoint
@@ -41,11 +41,16 @@ class Service:
             checkpoint = open_checkpoint(model)
             self.tokenizer = Tokenizer(checkpoint.tokenizer_file)
             self.chat = ChatRenderer(self.tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+            draft = open_checkpoint(options.draft) if options.draft and options.guesses != 0 else None
+            if draft:
+                check_same_tokens(checkpoint.tokenizer_file, draft.tokenizer_file)
             self.kernels = open_kernels(options, device, choose_dtype(options, device, checkpoint.dtype))
-            self.engine = build_engine(checkpoint, self.kernels, options)
+            self.engine = build_engine(checkpoint, self.kernels, options, draft)
         except (CheckpointError, DeviceError) as error:
             raise LoadError(str(error)) from error
         self.name, self.vocab_size = checkpoint.name, checkpoint.spec.vocab_size
+        drafters = ["lookup", *([draft.name] if draft else [])]
+        self._speculation = "off" if options.guesses == 0 else f"{options.speculate} ({', '.join(drafters)})"
         self.context = self.engine.runner.context
         self._defaults: dict[str, Any] = checkpoint.sampling_defaults
         eos = checkpoint.special_tokens.get("eos_token")
@@ -61,6 +66,7 @@ class Service:
             "model": f"{self.name} ({dtype})",
             "device": describe_device(self.kernels.device),
             "kernels": self.kernels.describe(),
+            "speculation": self._speculation,
             "context": f"{self.context:,} tokens",
             "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
         }
@@ -77,6 +83,8 @@ class Service:
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
         end_tokens = frozenset() if params.ignore_eos else self._end_tokens
+        prediction = tuple(self.tokenizer.encode(self.tokenizer.guard(params.prediction))[: self.context])
+        self._check_ids(prediction, "prediction")
         writers: dict[Request, ReplyWriter] = {}
         for prompt in prompts:
             room = self._room_after(prompt)
@@ -91,6 +99,7 @@ class Service:
                     seed=seed,
                     choice=choice,
                     end_tokens=end_tokens,
+                    prediction=prediction,
                     should_stop=writer.write,
                 )
                 writers[request] = writer

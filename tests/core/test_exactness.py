@@ -29,7 +29,7 @@ def engine_with(request, tiny):
 
 @pytest.fixture(scope="module")
 def alone(engine_with):
-    engine = engine_with(prefix_cache=False)
+    engine = engine_with(prefix_cache=False, speculate="off")
     return [picks_of(engine, asked)[0] for asked in requests()]
 
 

@@ -8,6 +8,7 @@ class BlockPool:
     def __init__(self, size: int, on_evict: Callable[[int], None]) -> None:
         self.size = size
         self.users = [0] * size
+        self.uses = [0] * size  # how often each has been taken: what was noted of an earlier use is stale
         # A stack, so that memory which has been touched is used again before fresh memory.
         self.free = list(reversed(range(size)))
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -24,6 +25,7 @@ class BlockPool:
             block, _ = self.idle.popitem(last=False)
             self._on_evict(block)
         self.users[block] = 1
+        self.uses[block] += 1
         return block
 
     def share(self, block: int) -> None:

@@ -19,6 +19,8 @@ ENGINE_HELP = {
     "kv_cache_tokens": "Size of the KV cache. By default, chosen from free memory.",
     "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
     "prefix_cache": "Reuse the keys and values of text that was seen before.",
+    "draft": "A smaller model with the same tokenizer, to guess tokens for this one.",
+    "speculate": "auto guesses when that pays. off, or a fixed number of guesses, is for experiments.",
     "exact": "On CUDA, use kernels whose results don't depend on the batch. The CPU's never do.",
     "cuda_graphs": "Replay small steps as CUDA graphs.",
     "gpu_memory_fraction": "The share of the GPU's free memory that weights, steps and the KV cache take.",

@@ -6,6 +6,11 @@ from tokenloom.cache.paged import PagedCache
 from tokenloom.core.engine import Engine
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.core.sizing import Sizes, check_weights_fit, choose_sizes, weight_bytes
+from tokenloom.decoding.draft_model import DraftModel
+from tokenloom.decoding.drafter import Drafter
+from tokenloom.decoding.lookup import LookupDrafter
+from tokenloom.decoding.sampler import Sampler
+from tokenloom.decoding.speculator import Speculator
 from tokenloom.errors import LoadError
 from tokenloom.model.checks import require_kernels, require_recordings
 from tokenloom.model.decoder import Decoder
@@ -15,39 +20,57 @@ from tokenloom.options import Options
 from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import Weights
+from tokenloom_weights.vocabulary import WithVocabulary
 
 
-def build_engine(weights: Weights, kernels: ReferenceKernels, options: Options) -> Engine:
+def build_engine(
+    weights: Weights, kernels: ReferenceKernels, options: Options, draft: Weights | None = None
+) -> Engine:
+    models = [weights] if draft is None else [weights, WithVocabulary(draft, weights.spec.vocab_size)]
     try:
-        runner, sizes = build_runner(weights, kernels, options)
+        (runner, *draft_runner), sizes = build_runners(models, kernels, options)
     except torch.OutOfMemoryError as error:
         raise LoadError(
             "The GPU ran out of memory while starting. Lower --gpu-memory-fraction, --kv-cache-tokens, "
             "--max-context or --max-step-tokens, or choose a smaller model."
         ) from error
     cache = PagedCache(sizes.blocks, BLOCK_SIZE, weights.fingerprint, options.prefix_cache)
-    return Engine(Scheduler(cache, sizes.step_tokens, sizes.sequences), runner)
+    sampler, draft_model = Sampler(), None
+    if draft is not None:
+        relative_size = weight_bytes(draft.spec, 1) / weight_bytes(weights.spec, 1)
+        draft_model = DraftModel(draft_runner[0], cache.pool, sampler, relative_size)
+    drafters: list[Drafter] = [] if options.guesses == 0 else [LookupDrafter()]
+    speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs)
+    return Engine(Scheduler(cache, sizes.step_tokens, sizes.sequences), speculator, sampler, runner)
 
 
-def build_runner(weights: Weights, kernels: ReferenceKernels, options: Options) -> tuple[Runner, Sizes]:
-    spec, item_size, cuda = weights.spec, kernels.dtype.itemsize, kernels.device.type == "cuda"
-    free, taken = free_memory(kernels.device, options), weight_bytes(spec, item_size)
+def build_runners(
+    models: list[Weights], kernels: ReferenceKernels, options: Options
+) -> tuple[list[Runner], Sizes]:
+    """The first model is the target. Every model has a pool with the same number of blocks."""
+    specs, item_size, cuda = [m.spec for m in models], kernels.dtype.itemsize, kernels.device.type == "cuda"
+    free, taken = free_memory(kernels.device, options), sum(weight_bytes(spec, item_size) for spec in specs)
     check_weights_fit(taken, free, cuda)
-    block_bytes = kernels.block_elements(spec.kv_shape) * item_size
-    sizes = choose_sizes(spec, options, cuda, block_bytes, free - taken)
-    if kernels.self_test:
+    block_bytes = sum(kernels.block_elements(spec.kv_shape) * item_size for spec in specs)
+    sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
+    for spec in specs if kernels.self_test else ():
         require_kernels(kernels, spec)
 
+    def runner_for(decoder: Decoder, blocks: int) -> Runner:
+        return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))
+
     before = reserved_memory(kernels.device)
-    decoder = Decoder(weights, kernels, sizes.context)
+    decoders = [Decoder(model, kernels, min(sizes.context, model.spec.max_context)) for model in models]
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
-        Runner(decoder, 1, sizes.largest, sizes.context).rehearse()
+        for decoder in decoders:
+            runner_for(decoder, 1).rehearse()
         taken = max(taken, reserved_memory(kernels.device) - before)
-        sizes = choose_sizes(spec, options, cuda, block_bytes, free - taken)
-    runner = Runner(decoder, sizes.blocks, sizes.largest, sizes.context)
-    if kernels.self_test:
-        require_recordings(runner)
-    else:
-        runner.record()
-    return runner, sizes
+        sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
+    runners = [runner_for(decoder, sizes.blocks) for decoder in decoders]
+    for runner in runners:
+        if kernels.self_test:
+            require_recordings(runner)
+        else:
+            runner.record()
+    return runners, sizes

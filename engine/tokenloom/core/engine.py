@@ -1,18 +1,24 @@
-"""The inner loop: plan a step, run the model once, commit the tokens that it picked."""
+"""The inner loop: plan a step, add guesses, run the model once, commit the tokens that it picked."""
+
+from dataclasses import dataclass
 
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.decoding.sampler import Sampler
+from tokenloom.decoding.speculator import Speculator
 from tokenloom.model.runner import Runner
 from tokenloom.plan import TokenEvent
 
 
+@dataclass
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self.sampler = Sampler()
+    scheduler: Scheduler
+    speculator: Speculator
+    sampler: Sampler
+    runner: Runner
 
     def step(self) -> list[TokenEvent]:
         plan = self.scheduler.plan()
-        draws = self.sampler.draws(plan)
-        picks = self.runner.run(plan, draws)
+        plan = self.speculator.extend(plan, self.scheduler.reserve)
+        picks = self.runner.run(plan, self.sampler.draws(plan))
+        self.speculator.learn(plan, picks)
         return self.scheduler.commit(plan, picks)

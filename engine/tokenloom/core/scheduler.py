@@ -39,27 +39,35 @@ class Scheduler:
         # Sequences with one token to compute go first, so that a long prompt never stops a stream.
         for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
             if count := min(sequence.pending, budget):
-                start, blocks = sequence.computed, sequence.table.blocks
-                chunks.append(Chunk(sequence.request, sequence.tokens, start, start + count, blocks))
+                start, blocks, outputs = (
+                    sequence.computed,
+                    sequence.table.blocks,
+                    int(count == sequence.pending),
+                )
+                chunks.append(Chunk(sequence.request, sequence.tokens, start, start + count, blocks, outputs))
                 budget -= count
         return StepPlan(chunks, copies)
+
+    def reserve(self, request: Request, guesses: int) -> int:
+        """Makes room for guesses where that preempts nobody, and says how many fit."""
+        sequence = self.running[request]
+        self.cache.grow(sequence.table, len(sequence.tokens) + guesses)
+        return min(guesses, len(sequence.table.blocks) * self.cache.block_size - len(sequence.tokens))
 
     def commit(self, plan: StepPlan, picks: list[Pick]) -> list[TokenEvent]:
         """Records a step that has run. `picks` has one entry for each output row, in the plan's order."""
         events, rows = [], iter(picks)
         for chunk in plan.chunks:
             sequence = self.running[chunk.request]
-            own = tuple(islice(rows, chunk.outputs))
-            if own and own[0].token < 0:
-                events += self.finish(chunk.request, "error", error=NO_TOKEN_MESSAGE)
+            kept, reason = sequence.advance(chunk, tuple(islice(rows, chunk.outputs)))
+            if reason == "error":
+                events += self.finish(chunk.request, reason, kept, NO_TOKEN_MESSAGE)
                 continue
-            sequence.computed = chunk.stop
             self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
-            if own:
-                reason = sequence.append(own[0].token)
-                events += (
-                    self.finish(chunk.request, reason, own) if reason else [TokenEvent(chunk.request, own)]
-                )
+            if reason:
+                events += self.finish(chunk.request, reason, kept)
+            elif kept:
+                events.append(TokenEvent(chunk.request, kept))
         return events
 
     def finish(

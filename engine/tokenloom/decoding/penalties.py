@@ -1,5 +1,7 @@
 """Penalties and logit bias, as a short list of edits to a row of logits, kept up a token at a time."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,17 +34,24 @@ class Penalties:
         self._biases[: len(known)] = [params.logit_bias.get(token, 0) for token in known]
         self._counted = len(request.prompt)
 
-    def edits(self, tokens: list[int]) -> Edits:
-        """For the position after `tokens`, which only ever grows from one call to the next."""
-        for token in tokens[self._counted :]:
-            place = self._places.setdefault(token, len(self._places))
-            self._tokens[place] = token
-            self._counts[place] += 1
-        self._counted = len(tokens)
+    def edits(self, tokens: list[int], guessed: tuple[int, ...]) -> Edits:
+        """For the position after `tokens`, which only ever grows from one call to the next, and `guessed`."""
+        self._count(tokens[self._counted :], self._counts)
+        self._counted, known = len(tokens), len(self._places)
+        counts = self._counts[: known + len(guessed)].copy()
+        self._count(guessed, counts)
         used = slice(len(self._places))
-        counts = self._counts[used]
+        while len(self._places) > known:  # a guess leaves no trace
+            self._places.popitem()
+        counts = counts[used]
         in_reply = counts > 0
         shifts = self._biases[used] - self._params.frequency_penalty * counts
         shifts -= np.float32(self._params.presence_penalty) * in_reply
         penalties = np.where(in_reply | self._in_prompt[used], np.float32(self._repetition), np.float32(1))
-        return self._tokens[used], penalties, shifts
+        return self._tokens[used].copy(), penalties, shifts
+
+    def _count(self, tokens: Sequence[int], counts: NDArray[np.float32]) -> None:
+        for token in tokens:
+            place = self._places.setdefault(token, len(self._places))
+            self._tokens[place] = token
+            counts[place] += 1

@@ -28,20 +28,21 @@ class Sampler:
     def draws(self, plan: StepPlan) -> Draws:
         draws = Draws()
         for chunk in plan.chunks:
-            if chunk.outputs:
-                self._add_row(draws, chunk.request, chunk.tokens)
+            for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1):
+                guessed = chunk.guesses[: position - len(chunk.tokens)]
+                self._add_row(draws, chunk.request, chunk.tokens, guessed)
         return draws
 
-    def _add_row(self, draws: Draws, request: Request, tokens: list[int]) -> None:
+    def _add_row(self, draws: Draws, request: Request, tokens: list[int], guessed: tuple[int, ...]) -> None:
         params = request.params
         temperature = 1.0 if params.temperature is None else params.temperature
         draws.temperatures.append(temperature if temperature >= LOWEST_TEMPERATURE else 0.0)
         draws.top_ks.append(min(max(params.top_k or 0, 0), HIGHEST_TOP_K))
         draws.top_ps.append(1.0 if params.top_p is None else params.top_p)
         draws.min_ps.append(params.min_p or 0.0)
-        draws.noise_keys.append(noise_key(request, len(tokens)))
+        draws.noise_keys.append(noise_key(request, len(tokens) + len(guessed)))
         draws.logprobs.append(params.logprobs)
         if has_edits(request):
             if request not in self._penalties:
                 self._penalties[request] = Penalties(request)
-            draws.edits[len(draws) - 1] = self._penalties[request].edits(tokens)
+            draws.edits[len(draws) - 1] = self._penalties[request].edits(tokens, guessed)

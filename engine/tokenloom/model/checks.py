@@ -153,7 +153,7 @@ def check_recordings(runner: Runner) -> Check:
             length = min(shape.queries, BLOCK_SIZE)
             tokens = [(7 * index + at) % runner.decoder.spec.vocab_size for at in range(length)]
             request = Request(prompt=tokens, params=SamplingParams(), max_tokens=1)
-            replayed, direct = runner.both_ways([Chunk(request, tokens, 0, length, [0])], shape)
+            replayed, direct = runner.both_ways([Chunk(request, tokens, 0, length, [0], outputs=1)], shape)
             if not math.isfinite(direct.abs().max()):
                 continue  # the model overflows its dtype, which its requests are told
             if failure := difference(replayed, direct, runner.kernels.dtype):

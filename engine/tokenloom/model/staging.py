@@ -68,7 +68,7 @@ class Staging:
         query_starts, table_starts = [0], []
         for chunk in chunks:
             span = range(chunk.start, chunk.stop)
-            token_ids += chunk.tokens[chunk.start : chunk.stop]
+            token_ids += chunk.fed
             positions += span
             slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span]
             output_rows += range(len(token_ids) - chunk.outputs, len(token_ids))

@@ -1,6 +1,7 @@
 """The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
 
 import time
+from dataclasses import asdict
 
 from fastapi import FastAPI, Response
 from starlette.datastructures import MutableHeaders
@@ -47,6 +48,11 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         return card
+
+    @app.get("/v1/stats")
+    async def stats() -> Json:
+        acceptance = dict(service.engine.speculator.acceptance)
+        return {"acceptance": {drafter: asdict(counts) for drafter, counts in acceptance.items()}}
 
     @app.post("/v1/completions")
     def completions(body: CompletionRequest) -> Response:

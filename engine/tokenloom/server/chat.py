@@ -9,7 +9,7 @@ from tokenloom.server.openai import CompletionAdapter, CompletionFields, finite,
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json
 from tokenloom.service import Job, Service
-from tokenloom.text.conversation import Conversation, read_messages
+from tokenloom.text.conversation import Conversation, read_messages, read_text
 from tokenloom.text.events import Choice, Delta, Token
 
 
@@ -24,6 +24,7 @@ class ChatRequest(CompletionFields):
     messages: list[Json]
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
+    prediction: Json = Field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -60,6 +61,10 @@ class ChatAdapter(CompletionAdapter):
 
 def chat(service: Service, body: ChatRequest) -> JobResponse:
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-    params = body.sampling(max_tokens=body.max_completion_tokens or body.max_tokens, logprobs=logprobs)
+    params = body.sampling(
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=logprobs,
+        prediction=read_text(body.prediction.get("content"), "prediction.content"),
+    )
     job = service.prepare([service.chat.prompt(Conversation(read_messages(body.messages)))], params)
     return JobResponse(service, job, ChatAdapter(service.name, job, body), body.stream)

@@ -12,7 +12,17 @@ from pydantic import Field
 from tokenloom.params import SamplingParams
 from tokenloom.server.wire import Body, Json, error_body, sse
 from tokenloom.service import Job
-from tokenloom.text.events import Choice, Delta, Finish, Token, Usage, collect, timings_of, usage_of
+from tokenloom.text.events import (
+    Choice,
+    Delta,
+    Finish,
+    Token,
+    Usage,
+    collect,
+    speculation_of,
+    timings_of,
+    usage_of,
+)
 
 DONE = "data: [DONE]\n\n"
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -36,6 +46,7 @@ class SamplingFields(Body):
     stop: str | list[str] = Field(default_factory=list)
     n: int = 1
     ignore_eos: bool = False
+    speculate: bool = True
 
     def sampling(self, **more: Any) -> SamplingParams:
         return SamplingParams(**{name: getattr(self, name) for name in SamplingFields.model_fields}, **more)
@@ -72,7 +83,7 @@ def usage_json(usage: Usage) -> Json:
 
 def extras(finishes: list[Finish]) -> Json:
     """What a reply carries beside the standard fields."""
-    return {"timings": asdict(timings_of(finishes))}
+    return {"timings": asdict(timings_of(finishes)), "speculation": asdict(speculation_of(finishes))}
 
 
 class CompletionAdapter(ABC):

@@ -55,10 +55,17 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Speculation:
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
     choices: tuple[Choice, ...]
     usage: Usage
     timings: Timings
+    speculation: Speculation
 
     @property
     def text(self) -> str:
@@ -85,7 +92,12 @@ def collect(deltas: Iterable[Delta]) -> Reply:
         )
         for stream, finish in zip(streams, finishes, strict=True)
     )
-    return Reply(choices=choices, usage=usage_of(finishes), timings=timings_of(finishes))
+    return Reply(
+        choices=choices,
+        usage=usage_of(finishes),
+        timings=timings_of(finishes),
+        speculation=speculation_of(finishes),
+    )
 
 
 def usage_of(finishes: list[Finish]) -> Usage:
@@ -104,4 +116,11 @@ def timings_of(finishes: list[Finish]) -> Timings:
         queue_ms=round(1000 * min(outcome.started for outcome in outcomes), 2),
         ttft_ms=round(1000 * min(outcome.first_token for outcome in outcomes), 2),
         decode_tok_s=round(tokens / seconds, 2) if tokens else None,
+    )
+
+
+def speculation_of(finishes: list[Finish]) -> Speculation:
+    return Speculation(
+        drafted=sum(finish.outcome.drafted for finish in finishes),
+        accepted=sum(finish.outcome.accepted for finish in finishes),
     )

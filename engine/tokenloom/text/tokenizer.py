@@ -105,3 +105,17 @@ def token_bytes(tokenizer: tokenizers.Tokenizer, config: dict) -> dict[int, byte
     pieces = {index: spelled(piece) for piece, index in tokenizer.get_vocab(with_added_tokens=False).items()}
     added = tokenizer.get_added_tokens_decoder().items()
     return pieces | {index: token.content.encode() for index, token in added if index not in pieces}
+
+
+def check_same_tokens(target_file: Path, draft_file: Path) -> None:
+    target, draft = (
+        tokenizers.Tokenizer.from_str(f.read_text("utf-8-sig")).get_vocab() for f in (target_file, draft_file)
+    )
+    if target != draft:
+        how = (
+            f"{len(draft):,} tokens against {len(target):,}" if len(draft) != len(target) else "other pieces"
+        )
+        raise LoadError(
+            f"The draft model's tokenizer differs from the target's ({how}). "
+            "Choose a draft from the same family."
+        )

@@ -83,7 +83,9 @@ def test_attention_fetches_keys_ahead_in_16_byte_pieces(builds: list[Build]) -> 
 
 def test_a_model_compiles_attention_once_for_each_tiling_whatever_the_step(builds: list[Build]) -> None:
     for build in builds:
-        counts = Counter((kernel["model"], kernel["exact"] or kernel["bits"] == 32) for kernel in build.attention)
+        counts = Counter(
+            (kernel["model"], kernel["exact"] or kernel["bits"] == 32) for kernel in build.attention
+        )
         assert all(count == (1 if one_tiling else 2) for (_, one_tiling), count in counts.items())
 
 

@@ -89,6 +89,20 @@ def test_exact_replies_are_the_same_alone_batched_chunked_cached_and_preempted(t
     assert picks_of(roomy, *asked) == picks_of(roomy, *asked) == alone
 
 
+def test_speculation_changes_no_bit(tiny):
+    model, asked = (
+        tiny("llama", **LIGHT),
+        request([5, 6, 7] * 3, 5 if INTERPRETED else 100, presence_penalty=1),
+    )
+    plain, guessing = (
+        new_engine(model, kernels=triton_kernels(exact=True, graphs=not INTERPRETED), **SMALL, **options)
+        for options in ({"speculate": "off"}, {"speculate": 3, "draft": model})
+    )
+    ((picks, outcome),) = run(guessing, asked)
+    assert [picks] == picks_of(plain, asked)
+    assert outcome.accepted == outcome.drafted > 0
+
+
 @pytest.mark.skipif(not INTERPRETED, reason="a real capture fails on any synchronisation")
 def test_a_decode_step_reads_the_device_once_at_its_end(tiny):
     engine = new_engine(tiny("llama"), kernels=triton_kernels(), **SMALL)

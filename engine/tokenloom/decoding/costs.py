@@ -1,0 +1,52 @@
+"""Learns how long a pass of a model takes for each number of rows, from the passes that run anyway.
+
+The time is a level times a shape. The level follows what changes from one moment to the next: the
+contexts' lengths and the machine's load. The shape is what a choice of rows changes: flat while memory
+is the limit, and then rising in steps, with the kernels' tiles.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Row counts up to each of these share a correction to the first guess at the shape.
+KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 18, 24, 32, 48, 64, 96, 128, 256, 512)
+FREE_ROWS = 16  # the first guess: so many more rows double the time
+LEVEL_GAIN, SHAPE_GAIN = 0.3, 0.15
+LARGEST_ERROR = 0.3  # of the logarithm: more is taken for a hiccup
+KEPT = 0.999  # of each correction, a pass, so that a size which once seemed dear is tried again
+
+
+class Costs:
+    def __init__(self, most_rows: int) -> None:
+        rows = np.arange(most_rows + 1)
+        self._knots = np.searchsorted(KNOTS, rows)
+        self._guess = np.log1p((rows - 1) / FREE_ROWS)
+        self._corrections = np.zeros(len(KNOTS) + 1)
+        self._seen = np.zeros(len(KNOTS) + 1, np.bool_)
+        self._level = 0.0
+
+    @property
+    def known(self) -> bool:
+        return bool(self._seen.any())
+
+    def seconds(self, rows: int | slice | NDArray[np.integer]) -> NDArray[np.float64]:
+        return np.exp(self._level + self._guess[rows] + self._corrections[self._knots[rows]])
+
+    def record(self, rows: int, seconds: float, same_work: bool = True) -> None:
+        """Without `same_work` the sequences have changed, so the time says nothing of the shape."""
+        knot, error = self._knots[rows], math.log(seconds / self.seconds(rows))
+        if not (same_work and self.known):
+            self._level += error
+            self._seen[knot] |= not self.known
+        elif self._seen[knot]:
+            error = min(max(error, -LARGEST_ERROR), LARGEST_ERROR)
+            self._level += LEVEL_GAIN * error
+            self._corrections[knot] += SHAPE_GAIN * error
+        else:
+            # Larger sizes that haven't run yet move too. No pass costs more than its rows would one by one.
+            error = min(error, math.log(rows * self.seconds(1) / self.seconds(rows)) + LARGEST_ERROR)
+            self._corrections[knot:] += error * ~self._seen[knot:]
+            self._seen[knot] = True
+        self._corrections *= KEPT

@@ -1,0 +1,44 @@
+"""What every drafter has in common: it offers guesses, each with its chance of being accepted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from tokenloom.plan import Chunk
+
+
+class Offer(NamedTuple):
+    drafter: str
+    tokens: list[int]
+    chances: list[float]  # that this guess and all before it are right
+
+
+class Drafter(Protocol):
+    """One whose guesses cost next to nothing to make."""
+
+    def offer(self, chunk: Chunk, most: int) -> Offer: ...
+
+
+class Odds:
+    """How often guesses of each kind were right lately. A prior counts as a few guesses."""
+
+    PRIOR_GUESSES = 4
+
+    def __init__(self, priors: "Sequence[float] | Odds", memory: float) -> None:
+        self.priors, self._memory = priors, memory
+        self._right, self._tried = [0.0] * len(priors), [0.0] * len(priors)
+
+    def __len__(self) -> int:
+        return len(self.priors)
+
+    def __getitem__(self, kind: int) -> float:
+        prior = self.PRIOR_GUESSES * self.priors[kind]
+        return (self._right[kind] + prior) / (self._tried[kind] + self.PRIOR_GUESSES)
+
+    def record(self, kind: int, right: bool) -> None:
+        self.fade(kind, self._memory)
+        self._right[kind] += right
+        self._tried[kind] += 1
+
+    def fade(self, kind: int, kept: float) -> None:
+        self._right[kind] *= kept
+        self._tried[kind] *= kept

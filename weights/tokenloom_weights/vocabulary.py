@@ -1,0 +1,31 @@
+"""Gives a draft model its target's number of logits: sizes of one family pad the vocabulary differently."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tokenloom_weights.spec import ModelSpec, Weights
+
+
+@dataclass(frozen=True, slots=True)
+class WithVocabulary:
+    weights: Weights
+    size: int
+
+    @property
+    def spec(self) -> ModelSpec:
+        return replace(self.weights.spec, vocab_size=self.size)
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self.weights.fingerprint + str(self.size).encode()
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.weights.read(name)
+        if name not in ("embed.weight", "head.weight"):
+            return tensor
+        if len(tensor) >= self.size:
+            return tensor[: self.size]
+        # The mean row has the mean logit, so it is never the likeliest. A row of zeros could be.
+        return torch.cat([tensor, tensor.mean(dim=0).expand(self.size - len(tensor), -1)])
