@@ -1,4 +1,6 @@
 import os
+from contextlib import ExitStack
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -31,6 +33,26 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The server of a scripted model, by its name in scripted.TEMPLATES. Set its `script.text`."""
+    from scripted import Script, save_family
+    from serving import serve_here
+    from tokenloom.options import Options
+    from tokenloom.service import Service
+
+    @cache
+    def start(name):
+        service = Service(save_family(name, tmp_path_factory.mktemp(name)), Options(device="cpu"))
+        stack.callback(service.close)
+        running = stack.enter_context(serve_here(service))
+        running.service, running.script = service, Script(service)
+        return running
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture(scope="session")

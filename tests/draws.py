@@ -4,6 +4,7 @@ import torch
 
 from tokenloom_kernels.operands import SampleBatch
 
+WORDS = 160  # in a mask: enough for 5,120 tokens
 SETTINGS = [
     (0, 0, 1, 0),
     (1, 0, 1, 0),
@@ -27,4 +28,8 @@ def settings(rows, temperature, top_k, top_p, min_p, edits=0):
         edit_tokens=torch.arange(edits, dtype=torch.int32).repeat(rows) * 3,
         edit_penalties=torch.rand(rows * edits, generator=generator) + 0.5,
         edit_shifts=torch.randn(rows * edits, generator=generator),
+        masked_rows=torch.arange(0, rows if edits else 0, 5, dtype=torch.int32),
+        masks=torch.randint(
+            -(2**31), 2**31, [-(-rows // 5) * WORDS * bool(edits)], generator=generator
+        ).int(),
     )

@@ -2,9 +2,11 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +28,14 @@ def tokenloom(*arguments, **options):
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def function(name, properties, **more):
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": f"Use {name}.", "parameters": schema, **more},
+    }
 
 
 def together(*calls):
@@ -67,6 +77,24 @@ class Server:
         response = self.post(path, stream=True, **body)
         assert response.status_code == 200, response.text
         return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
+@contextmanager
+def serve_here(service, **options):
+    """In this process, so that a test can see and steer the engine."""
+    import uvicorn
+
+    from tokenloom.server.app import create_app
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    running = uvicorn.Server(uvicorn.Config(create_app(service, **options), log_level="critical"))
+    thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
+    thread.start()
+    try:
+        yield Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    finally:
+        running.should_exit = running.force_exit = True
+        thread.join()
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from tokenloom.errors import GenerationError
 from tokenloom.options import DEFAULT_MODEL, Options
 from tokenloom.params import SamplingParams
 from tokenloom.service import Job, Service
-from tokenloom.text.conversation import Conversation, read_messages
+from tokenloom.text.conversation import Conversation
 from tokenloom.text.events import Delta, Reply, collect, raise_if_failed
+from tokenloom.text.messages import read_messages
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -1,13 +1,28 @@
 """The small records that cross the engine's layers. All of them speak in token ids."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from tokenloom.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Grammar(Protocol):
+    """Which tokens may follow. `tokens` only ever grows from one call to the next; guesses come and go."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def allows(self, tokens: list[int], guessed: Sequence[int]) -> int:
+        """How many of the guesses."""
+
+    def mask(self, tokens: list[int], guessed: Sequence[int]) -> bytes | None:
+        """A bit for each token id, lowest first, in whole 32-bit words."""
+
+    def forced(self, tokens: list[int]) -> list[int]: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True, kw_only=True)
@@ -20,6 +35,8 @@ class Request:
     seed: int = 0
     choice: int = 0
     end_tokens: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
+    score_prompt: bool = False
     prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
     # Called with each token as it is committed; True ends the reply there.
     should_stop: Callable[[int], bool] = lambda token: False
@@ -95,3 +112,5 @@ class TokenEvent:
     request: Request
     picks: tuple[Pick, ...]
     outcome: Outcome | None = None
+    cached_tokens: int = 0
+    scored: tuple[Pick, ...] = ()  # the prompt's own tokens, with their log-probabilities

@@ -4,8 +4,9 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.core.build import build_engine
 from tokenloom.core.thread import EngineThread
@@ -15,12 +16,21 @@ from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
 from tokenloom.text.chat import ChatRenderer, Prompt
+from tokenloom.text.conversation import Rules
 from tokenloom.text.events import Delta
+from tokenloom.text.formats import END_THINK, THINK
+from tokenloom.text.layout import layout_of
+from tokenloom.text.parser import ReplyParser
 from tokenloom.text.tokenizer import Tokenizer, check_same_tokens
 from tokenloom.text.writer import ReplyWriter
 from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
 from tokenloom_weights.checkpoint import open_checkpoint
 from tokenloom_weights.spec import CheckpointError
+
+if TYPE_CHECKING:
+    from tokenloom.text.grammar import Grammars
+
+NO_RULES = Rules()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +67,11 @@ class Service:
         self._end_tokens = checkpoint.end_tokens | {
             i for i, text in self.tokenizer.control.items() if text == eos
         }
+        self.special_tokens = checkpoint.special_tokens
+        self._tags = frozenset(
+            filter(None, [self.chat.format.tag, self.chat.format.end_tag, THINK, END_THINK])
+        )
+        self._grammars = cache(self._load_grammars)
         self._thread = EngineThread(self.engine)
 
     def describe(self) -> dict[str, str]:
@@ -74,24 +89,37 @@ class Service:
     def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
         if isinstance(prompt, str):
             return Prompt(self.tokenizer.encode_prompt(prompt))
-        self._check_ids(prompt, "prompt")
+        self.check_ids(prompt, "prompt")
         return Prompt([int(token) for token in prompt])
 
-    def prepare(self, prompts: Sequence[Prompt], params: SamplingParams) -> Job:
+    def prepare(self, prompts: Sequence[Prompt], params: SamplingParams, rules: Rules = NO_RULES) -> Job:
         """Refuses with a RequestError whatever the engine couldn't finish."""
-        self._check_ids(list(params.logit_bias), "logit_bias")
+        self.check_ids(list(params.logit_bias), "logit_bias")
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
-        end_tokens = frozenset() if params.ignore_eos else self._end_tokens
         prediction = tuple(self.tokenizer.encode(self.tokenizer.guard(params.prediction))[: self.context])
-        self._check_ids(prediction, "prediction")
+        self.check_ids(prediction, "prediction")
         writers: dict[Request, ReplyWriter] = {}
         for prompt in prompts:
-            room = self._room_after(prompt)
-            seed = secrets.randbits(64) if params.seed is None else params.seed
+            room, layout = self._room_after(prompt), layout_of(prompt, rules, self.chat.format)
+            new_grammar = (
+                self._grammars().compile(layout, len(prompt.tokens), b"") if layout.constrained else None
+            )
+            if params.ignore_eos and new_grammar:  # a grammar has the last word on where a reply ends
+                bias = {**params.logit_bias, **dict.fromkeys(self._end_tokens, -100)}
+                params = replace(params, ignore_eos=False, logit_bias=bias)
+            end_tokens = frozenset() if params.ignore_eos else self._end_tokens
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
+            silent = end_tokens | {
+                i
+                for i, text in self.tokenizer.special.items()
+                if text not in self._tags or not (layout.format or layout.thinking != "never")
+            }
+            seed = secrets.randbits(64) if params.seed is None else params.seed
             for choice in range(params.n):
-                writer = ReplyWriter(len(writers), self.tokenizer, prompt, stops, end_tokens)
+                writer = ReplyWriter(
+                    len(writers), self.tokenizer, ReplyParser(layout, stops), silent, prompt.drop_space
+                )
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
@@ -99,6 +127,8 @@ class Service:
                     seed=seed,
                     choice=choice,
                     end_tokens=end_tokens,
+                    grammar=new_grammar() if new_grammar else None,
+                    score_prompt=prompt.scored,
                     prediction=prediction,
                     should_stop=writer.write,
                 )
@@ -116,7 +146,12 @@ class Service:
         self._thread.close()
         self.kernels.close()
 
-    def _check_ids(self, tokens: Sequence[int], field: str) -> None:
+    def _load_grammars(self) -> "Grammars":
+        from tokenloom.text.grammar import Grammars  # the Python API runs without llguidance
+
+        return Grammars(self.tokenizer, self.vocab_size, self._end_tokens, self._tags)
+
+    def check_ids(self, tokens: Sequence[int], field: str) -> None:
         for token in tokens:
             if not (isinstance(token, int | Integral) and 0 <= token < self.vocab_size):
                 raise RequestError(
@@ -139,5 +174,5 @@ class Service:
                 "context_length_exceeded",
             )
         if max(prompt.tokens) >= self.vocab_size:  # a tokenizer can know tokens that its model doesn't
-            self._check_ids(prompt.tokens, prompt.field)
+            self.check_ids(prompt.tokens, prompt.field)
         return self.context - length

@@ -102,6 +102,8 @@ class SampleBatch:
     edit_tokens: Tensor  # [edits], distinct within a row
     edit_penalties: Tensor  # [edits] fp32: divides a positive logit, multiplies a negative one
     edit_shifts: Tensor  # [edits] fp32: then added
+    masked_rows: Tensor  # [masked]
+    masks: Tensor  # [masked * words]: bit t % 32 of a row's word t // 32 allows token t
 
 
 class Scores(NamedTuple):

@@ -156,7 +156,7 @@ class ReferenceKernels:
     # Choosing tokens
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        """[rows] int32: the argmax of each row's edited, scaled and filtered logits plus Gumbel noise.
+        """[rows] int32: the argmax of each row's edited, masked, scaled and filtered logits plus Gumbel noise.
 
         The filters apply in the order top-k, top-p, min-p, and each keeps every token that ties
         with the last one kept. Greedy ties go to the lower id. `logits` is left as it was.
@@ -168,6 +168,12 @@ class ReferenceKernels:
             tokens, penalty = batch.edit_tokens[edits], batch.edit_penalties[edits]
             z[tokens] = torch.where(z[tokens] > 0, z[tokens] / penalty, z[tokens] * penalty)
             z[tokens] += batch.edit_shifts[edits]
+            if row in (masked := batch.masked_rows.tolist()):
+                words, ids = (
+                    batch.masks.view(len(masked), -1)[masked.index(row)],
+                    torch.arange(len(z)).to(tokens),
+                )
+                z[words[ids // 32] >> ids % 32 & 1 == 0] = -math.inf
             if not z.max().isfinite():
                 picks.append(NO_TOKEN)
                 continue

@@ -26,7 +26,9 @@ def ask(prompt, max_tokens=1, **more):
 
 class Loop:
     def __init__(self, blocks=16, step_tokens=8, max_running=4, reuse=True):
-        self.scheduler = Scheduler(PagedCache(blocks, BLOCK, b"model", reuse), step_tokens, max_running)
+        self.scheduler = Scheduler(
+            PagedCache(blocks, BLOCK, b"model", reuse), step_tokens, max_running, step_tokens
+        )
         self.memory = [[None] * BLOCK for _ in range(blocks)]
         self.replies, self.outcomes, self.computed = {}, {}, 0
 

@@ -6,12 +6,10 @@ from contextlib import closing
 
 import httpx
 import pytest
-import uvicorn
 
-from serving import TEXT, Server, eventually
+from serving import TEXT, eventually, serve_here
 from tokenloom.options import Options
 from tokenloom.server import replies
-from tokenloom.server.app import create_app
 from tokenloom.service import Service
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 10**6, "ignore_eos": True}
@@ -25,13 +23,8 @@ def service(tiny):
 
 @pytest.fixture(scope="module")
 def server(service):
-    listener = socket.create_server(("127.0.0.1", 0))
-    running = uvicorn.Server(uvicorn.Config(create_app(service), log_level="critical"))
-    thread = threading.Thread(target=running.run, args=[[listener]])
-    thread.start()
-    yield Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-    running.should_exit = running.force_exit = True
-    thread.join()
+    with serve_here(service) as running:
+        yield running
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from serving import GPT2, SMOL, user
 from tokenloom import LoadError, RequestError
 from tokenloom.text.chat import ChatRenderer
-from tokenloom.text.conversation import Conversation, read_messages
+from tokenloom.text.conversation import Conversation
+from tokenloom.text.messages import read_messages
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_weights.checkpoint import open_checkpoint
 

@@ -36,9 +36,9 @@ class PagedCache:
     def new_table(self) -> BlockTable:
         return BlockTable([block_key(self._fingerprint, ())])
 
-    def match(self, table: BlockTable, tokens: list[int]) -> Match:
-        """The longest cached start of `tokens`, short of the last one: its logits are needed."""
-        size, usable = self.block_size, len(tokens) - 1
+    def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
+        """The longest cached start of the first `usable` tokens."""
+        size = self.block_size
         shared: list[int] = []
         while (len(shared) + 1) * size <= usable:
             block = self.index.full.get(self._key(table, tokens, len(shared) + 1))

@@ -8,6 +8,7 @@ from tokenloom.core.scheduler import Scheduler
 from tokenloom.core.sizing import Sizes, check_weights_fit, choose_sizes, weight_bytes
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import Drafter
+from tokenloom.decoding.forced import ForcedDrafter
 from tokenloom.decoding.lookup import LookupDrafter
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
@@ -39,9 +40,14 @@ def build_engine(
     if draft is not None:
         relative_size = weight_bytes(draft.spec, 1) / weight_bytes(weights.spec, 1)
         draft_model = DraftModel(draft_runner[0], cache.pool, sampler, relative_size)
-    drafters: list[Drafter] = [] if options.guesses == 0 else [LookupDrafter()]
+    drafters: list[Drafter] = [] if options.guesses == 0 else [ForcedDrafter(), LookupDrafter()]
     speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs)
-    return Engine(Scheduler(cache, sizes.step_tokens, sizes.sequences), speculator, sampler, runner)
+    return Engine(
+        Scheduler(cache, sizes.step_tokens, sizes.sequences, sizes.largest.outputs),
+        speculator,
+        sampler,
+        runner,
+    )
 
 
 def build_runners(

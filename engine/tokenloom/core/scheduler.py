@@ -10,7 +10,7 @@ from itertools import islice
 
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
-from tokenloom.plan import BlockCopy, Chunk, FinishReason, Pick, Request, StepPlan, TokenEvent
+from tokenloom.plan import BlockCopy, Chunk, FinishReason, Outcome, Pick, Request, StepPlan, TokenEvent
 
 NO_TOKEN_MESSAGE = (
     "The model's logits were not finite, so no token could be chosen. "
@@ -19,8 +19,9 @@ NO_TOKEN_MESSAGE = (
 
 
 class Scheduler:
-    def __init__(self, cache: PagedCache, step_tokens: int, max_running: int) -> None:
+    def __init__(self, cache: PagedCache, step_tokens: int, max_running: int, max_outputs: int) -> None:
         self.cache, self.step_tokens, self.max_running = cache, step_tokens, max_running
+        self.max_outputs = max_outputs
         self.waiting: dict[Request, Sequence] = {}  # both in order of arrival
         self.running: dict[Request, Sequence] = {}
         self.preemptions = 0
@@ -35,17 +36,16 @@ class Scheduler:
     def plan(self) -> StepPlan:
         self._make_room()
         copies = self._admit()
-        chunks, budget = [], self.step_tokens
+        chunks, budget, rows = [], self.step_tokens, self.max_outputs
         # Sequences with one token to compute go first, so that a long prompt never stops a stream.
         for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
-            if count := min(sequence.pending, budget):
-                start, blocks, outputs = (
-                    sequence.computed,
-                    sequence.table.blocks,
-                    int(count == sequence.pending),
+            start, first_output = sequence.computed, sequence.first_output
+            if (stop := min(len(sequence.tokens), start + budget, first_output + rows)) > start:
+                outputs = max(stop - first_output, 0)
+                chunks.append(
+                    Chunk(sequence.request, sequence.tokens, start, stop, sequence.table.blocks, outputs)
                 )
-                chunks.append(Chunk(sequence.request, sequence.tokens, start, start + count, blocks, outputs))
-                budget -= count
+                budget, rows = budget - (stop - start), rows - outputs
         return StepPlan(chunks, copies)
 
     def reserve(self, request: Request, guesses: int) -> int:
@@ -59,26 +59,30 @@ class Scheduler:
         events, rows = [], iter(picks)
         for chunk in plan.chunks:
             sequence = self.running[chunk.request]
-            kept, reason = sequence.advance(chunk, tuple(islice(rows, chunk.outputs)))
-            if reason == "error":
-                events += self.finish(chunk.request, reason, kept, NO_TOKEN_MESSAGE)
+            # A row before the prompt's last scores the token after it, and picks nothing.
+            prompt_rows = min(chunk.outputs, max(len(chunk.tokens) - 1 - (chunk.stop - chunk.outputs), 0))
+            scored = tuple(islice(rows, prompt_rows))
+            sequence.scored += prompt_rows
+            kept, reason = sequence.advance(chunk, tuple(islice(rows, chunk.outputs - prompt_rows)))
+            if reason == "error" or any(pick.token < 0 for pick in scored):
+                grammar = chunk.request.grammar
+                events += self.finish(chunk.request, "error", (grammar and grammar.error) or NO_TOKEN_MESSAGE)
                 continue
             self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
-            if reason:
-                events += self.finish(chunk.request, reason, kept)
-            elif kept:
-                events.append(TokenEvent(chunk.request, kept))
+            if kept or scored:
+                outcome = self._end(sequence, reason) if reason else None
+                events.append(TokenEvent(chunk.request, kept, outcome, sequence.cached_tokens, scored))
         return events
 
-    def finish(
-        self, request: Request, reason: FinishReason, picks: tuple[Pick, ...] = (), error: str | None = None
-    ) -> list[TokenEvent]:
+    def finish(self, request: Request, reason: FinishReason, error: str | None = None) -> list[TokenEvent]:
         """Ends a request wherever it is, and gives its last event, or none if it has ended already."""
-        sequence = self.running.pop(request, None) or self.waiting.pop(request, None)
-        if sequence is None:
-            return []
+        sequence = self.running.get(request) or self.waiting.get(request)
+        return [TokenEvent(request, (), self._end(sequence, reason, error))] if sequence else []
+
+    def _end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> Outcome:
+        del (self.running if sequence.request in self.running else self.waiting)[sequence.request]
         self.cache.release(sequence.table)
-        return [TokenEvent(request, picks, sequence.outcome(reason, error))]
+        return sequence.outcome(reason, error)
 
     def _make_room(self) -> None:
         """Gives every running sequence blocks for its tokens, at the expense of the newest."""
@@ -99,7 +103,7 @@ class Scheduler:
         for sequence in list(self.waiting.values()):
             if budget <= 0 or len(self.running) == self.max_running:
                 break
-            match = self.cache.match(sequence.table, sequence.tokens)
+            match = self.cache.match(sequence.table, sequence.tokens, sequence.first_output)
             if self._twin_is_ahead(sequence, match):
                 continue
             if not self.cache.fits(match, len(sequence.tokens)):
@@ -114,7 +118,7 @@ class Scheduler:
 
     def _twin_is_ahead(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to compute this one's next block, or all that it lacks."""
-        end = min(match.tokens + self.cache.block_size, len(sequence.tokens) - 1)
+        end = min(match.tokens + self.cache.block_size, sequence.first_output)
         if not self.cache.reuse or end == match.tokens:
             return False
         return any(

@@ -14,6 +14,7 @@ class Sequence:
     table: BlockTable
     computed: int = 0  # tokens whose keys and values are in the pool
     cached_tokens: int = 0  # of the prompt, when it was first admitted
+    scored: int = 0  # rows of the prompt whose logits have been read
     drafted: int = 0
     accepted: int = 0
     started: float | None = None
@@ -26,6 +27,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_output(self) -> int:
+        """The first row whose logits are still needed. The cache can't stand in for it."""
+        return self.scored if self.request.score_prompt and not self.generated else len(self.tokens) - 1
 
     def advance(self, chunk: Chunk, picks: tuple[Pick, ...]) -> tuple[tuple[Pick, ...], FinishReason | None]:
         """Commits picks up to the first that wasn't guessed, since the rows after it saw a wrong token."""

@@ -11,6 +11,9 @@ class Offer(NamedTuple):
     tokens: list[int]
     chances: list[float]  # that this guess and all before it are right
 
+    def first(self, count: int) -> "Offer":
+        return Offer(self.drafter, self.tokens[:count], self.chances[:count])
+
 
 class Drafter(Protocol):
     """One whose guesses cost next to nothing to make."""

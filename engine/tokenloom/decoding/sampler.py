@@ -29,8 +29,12 @@ class Sampler:
         draws = Draws()
         for chunk in plan.chunks:
             for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1):
-                guessed = chunk.guesses[: position - len(chunk.tokens)]
-                self._add_row(draws, chunk.request, chunk.tokens, guessed)
+                if position < len(chunk.tokens):
+                    draws.add_known(chunk.tokens[position], chunk.request.params.logprobs)
+                else:
+                    self._add_row(
+                        draws, chunk.request, chunk.tokens, chunk.guesses[: position - len(chunk.tokens)]
+                    )
         return draws
 
     def _add_row(self, draws: Draws, request: Request, tokens: list[int], guessed: tuple[int, ...]) -> None:
@@ -42,6 +46,8 @@ class Sampler:
         draws.min_ps.append(params.min_p or 0.0)
         draws.noise_keys.append(noise_key(request, len(tokens) + len(guessed)))
         draws.logprobs.append(params.logprobs)
+        if request.grammar and (mask := request.grammar.mask(tokens, guessed)):
+            draws.masks[len(draws) - 1] = mask
         if has_edits(request):
             if request not in self._penalties:
                 self._penalties[request] = Penalties(request)

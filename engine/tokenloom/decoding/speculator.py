@@ -97,6 +97,8 @@ class Speculator:
 
     def _best_offer(self, chunk: Chunk) -> Offer:
         offers = [drafter.offer(chunk, self._room(chunk)) for drafter in self.drafters]
+        if grammar := chunk.request.grammar:
+            offers = [offer.first(grammar.allows(chunk.tokens, offer.tokens)) for offer in offers]
         return max(offers, key=lambda offer: sum(offer.chances[:2]), default=Offer("", [], []))
 
     def _choose(self, offers: Offers, rows: int, spent: float) -> tuple[dict[Request, int], float, float]:

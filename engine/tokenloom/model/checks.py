@@ -4,6 +4,7 @@
 """
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -98,12 +99,14 @@ class Trials:
             min_ps=[0, 0, 0, 0, 0, 0.05],
             noise_keys=[bytes([row] * 8) for row in range(6)],
         )
-        draws.edits[1] = tuple(torch.tensor([value]).numpy() for value in (7, 2.0, 50.0))  # type: ignore[assignment]
-        settings: dict[str, Any] = {
-            name: torch.tensor(array).to(self.ops.device, torch.int32 if array.dtype.kind == "i" else None)
-            for name, array in draws.arrays().items()
+        draws.add_known(7, None)
+        draws.masks = {
+            row: random.Random(row).randbytes(4 * math.ceil(self.spec.vocab_size / 32)) for row in (1, 4)
         }
-        return [self.ops.sample(4 * self.noise(6, self.spec.vocab_size), SampleBatch(**settings))]
+        settings: dict[str, Any] = {
+            name: torch.tensor(array, device=self.ops.device) for name, array in draws.arrays().items()
+        }
+        return [self.ops.sample(4 * self.noise(len(draws), self.spec.vocab_size), SampleBatch(**settings))]
 
     def score(self) -> list[Tensor]:
         return list(self.ops.score(4 * self.noise(4, self.spec.vocab_size), self.batch.output_rows, 3))

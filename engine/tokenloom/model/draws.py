@@ -17,9 +17,24 @@ class Draws:
     noise_keys: list[bytes] = field(default_factory=list)  # 8 bytes each
     logprobs: list[int | None] = field(default_factory=list)  # as in SamplingParams
     edits: dict[int, tuple[NDArray, NDArray, NDArray]] = field(default_factory=dict)  # by row
+    masks: dict[int, bytes] = field(default_factory=dict)  # by row
 
     def __len__(self) -> int:
         return len(self.temperatures)
+
+    def add_known(self, token: int, logprobs: int | None) -> None:
+        """A row whose token is given: it is lifted above all the others, and so picked and scored."""
+        self.edits[len(self)] = (
+            np.array([token], np.int32),
+            np.ones(1, np.float32),
+            np.full(1, 1e30, np.float32),
+        )
+        self.temperatures.append(0)
+        self.top_ks.append(0)
+        self.top_ps.append(1)
+        self.min_ps.append(0)
+        self.noise_keys.append(bytes(8))
+        self.logprobs.append(logprobs)
 
     def arrays(self) -> dict[str, NDArray]:
         """The fields of a SampleBatch."""
@@ -37,4 +52,6 @@ class Draws:
             "edit_tokens": tokens,
             "edit_penalties": penalties,
             "edit_shifts": shifts,
+            "masked_rows": np.array(list(self.masks), np.int32),
+            "masks": np.frombuffer(b"".join(self.masks.values()), np.int32),
         }

@@ -7,9 +7,12 @@ from fastapi import FastAPI, Response
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenloom.server.anthropic import MessagesRequest, messages
 from tokenloom.server.chat import ChatRequest, chat
 from tokenloom.server.completions import CompletionRequest, complete
 from tokenloom.server.errors import handle_errors
+from tokenloom.server.responses import ResponsesRequest, respond
+from tokenloom.server.tokens import token_routes
 from tokenloom.server.wire import Json
 from tokenloom.service import Service
 
@@ -62,4 +65,13 @@ def create_app(service: Service) -> FastAPI:
     def chat_completions(body: ChatRequest) -> Response:
         return chat(service, body)
 
+    @app.post("/v1/responses")
+    def responses(body: ResponsesRequest) -> Response:
+        return respond(service, body)
+
+    @app.post("/v1/messages")
+    def anthropic_messages(body: MessagesRequest) -> Response:
+        return messages(service, body)
+
+    app.include_router(token_routes(service))
     return app

@@ -1,27 +1,53 @@
 """/v1/chat/completions."""
 
+from collections import Counter
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
 
+from tokenloom.errors import RequestError
 from tokenloom.params import MAX_TOP_LOGPROBS
 from tokenloom.server.openai import CompletionAdapter, CompletionFields, finite, token_text
+from tokenloom.server.options import EFFORTS, ChatFields, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json
 from tokenloom.service import Job, Service
-from tokenloom.text.conversation import Conversation, read_messages, read_text
+from tokenloom.text.conversation import Conversation, ToolCall
 from tokenloom.text.events import Choice, Delta, Token
+from tokenloom.text.messages import member, read_messages, read_text
 
 
-class ChatRequest(CompletionFields):
+class ChatPrompt(ChatFields):
+    messages: list[Json] = Field(default_factory=list)
+    continue_final_message: bool = False
+    reasoning_effort: str = ""
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        return self.budget(EFFORTS.get(self.reasoning_effort))
+
+    def conversation(self) -> Conversation:
+        tools, messages = [], read_messages(self.messages)
+        for index, tool in enumerate(self.tools):
+            field = f"tools[{index}]"
+            if (kind := member(tool, "type", str, field, "function")) != "function":
+                raise RequestError(f"{field} has type {kind!r}. This route takes only functions.", field)
+            tools.append(read_tool(member(tool, "function", dict, field), f"{field}.function"))
+        whole = Conversation(messages, tuple(tools), self.template_options(self.reasoning_budget))
+        if self.continue_final_message and messages[-1].role == "assistant":
+            return replace(whole, messages=messages[:-1], prefill=messages[-1].text)
+        return whole
+
+
+class ChatRequest(CompletionFields, ChatPrompt):
     unsupported: ClassVar = CompletionFields.unsupported | {
         "modalities": (["text"],),
-        "response_format": ({"type": "text"},),
-        "tool_choice": ("none", "auto"),
-        **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "continue_final_message"], ()),
+        **dict.fromkeys(["functions", "audio", "web_search_options"], ()),
     }
 
     messages: list[Json]
+    parallel_tool_calls: bool = True
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     prediction: Json = Field(default_factory=dict)
@@ -33,23 +59,43 @@ def scored(token: Token) -> Json:
     return {"token": token_text(token), "logprob": finite(token.logprob), "bytes": list(token.piece)}
 
 
+def call_json(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
 class ChatAdapter(CompletionAdapter):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, job: Job, body: ChatRequest) -> None:
         super().__init__(model, job, body)
         self._scored = body.logprobs or body.top_logprobs > 0
-        self._begun: set[int] = set()
+        self._calls: Counter[int] = Counter()  # sent so far, by each choice that has begun
 
     def whole_choice(self, index: int, choice: Choice) -> Json:
-        message = {"role": "assistant", "content": choice.text, "refusal": None}
-        return {"message": message, "logprobs": self._logprobs(choice.tokens)}
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message |= {"content": choice.text or None, "tool_calls": list(map(call_json, choice.tool_calls))}
+        reason = (
+            "tool_calls" if choice.tool_calls and choice.finish_reason == "stop" else choice.finish_reason
+        )
+        return {"message": message, "logprobs": self._logprobs(choice.tokens), "finish_reason": reason}
 
     def streamed_choice(self, delta: Delta) -> Json:
         # The SDK's stream helper joins repeated strings, so the role is sent once.
-        role = {} if delta.choice in self._begun else {"role": "assistant"}
-        self._begun.add(delta.choice)
-        return {"delta": {**role, "content": delta.text}, "logprobs": self._logprobs(delta.tokens)}
+        new: Json = {"content": delta.text} | ({} if delta.choice in self._calls else {"role": "assistant"})
+        if delta.reasoning:
+            new["reasoning_content"] = delta.reasoning
+        if calls := list(enumerate(delta.tool_calls, self._calls[delta.choice])):
+            new["tool_calls"] = [{"index": index, **call_json(call)} for index, call in calls]
+        self._calls[delta.choice] += len(calls)
+        reason = delta.finish and delta.finish.reason
+        return {
+            "delta": new,
+            "logprobs": self._logprobs(delta.tokens),
+            "finish_reason": "tool_calls" if reason == "stop" and self._calls[delta.choice] else reason,
+        }
 
     def _logprobs(self, tokens: tuple[Token, ...]) -> Json | None:
         if not self._scored:
@@ -59,12 +105,21 @@ class ChatAdapter(CompletionAdapter):
         }
 
 
-def chat(service: Service, body: ChatRequest) -> JobResponse:
-    logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
+def prepare_chat(service: Service, body: ChatRequest) -> Job:
     params = body.sampling(
         max_tokens=body.max_completion_tokens or body.max_tokens,
-        logprobs=logprobs,
+        logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
         prediction=read_text(body.prediction.get("content"), "prediction.content"),
     )
-    job = service.prepare([service.chat.prompt(Conversation(read_messages(body.messages)))], params)
+    rules = read_rules(
+        body.tool_choice,
+        parallel=body.parallel_tool_calls,
+        output=body.output(),
+        thinking_budget=body.reasoning_budget,
+    )
+    return service.prepare([service.chat.prompt(body.conversation())], params, rules)
+
+
+def chat(service: Service, body: ChatRequest) -> JobResponse:
+    job = prepare_chat(service, body)
     return JobResponse(service, job, ChatAdapter(service.name, job, body), body.stream)

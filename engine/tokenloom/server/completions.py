@@ -1,6 +1,8 @@
 """/v1/completions: text or token ids, continued with no chat template."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from tokenloom.errors import RequestError
@@ -8,33 +10,63 @@ from tokenloom.server.openai import CompletionAdapter, CompletionFields, finite,
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json
 from tokenloom.service import Job, Service
+from tokenloom.text.conversation import Rules
 from tokenloom.text.events import Choice, Delta, Token
 
 
 class CompletionRequest(CompletionFields):
-    unsupported: ClassVar = CompletionFields.unsupported | {"suffix": (), "echo": ()}
+    unsupported: ClassVar = CompletionFields.unsupported | {"suffix": ()}
 
     prompt: str | list[int] | list[str] | list[list[int]]
     max_tokens: int = 16
     logprobs: int | None = None
+    echo: bool = False
 
 
 class TextAdapter(CompletionAdapter):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, job: Job, body: CompletionRequest) -> None:
-        super().__init__(model, job, body)
-        self._scored = body.logprobs is not None
+    def __init__(self, service: Service, job: Job, body: CompletionRequest) -> None:
+        super().__init__(service.name, job, body)
+        self._tokenizer, self._body = service.tokenizer, body
+        self._to_echo = {index: request.prompt for index, request in enumerate(job.writers) if body.echo}
         self._offsets: Counter[int] = Counter()  # characters so far, by choice
 
+    def whole(self, deltas: list[Delta]) -> Json:
+        return super().whole(list(map(self._with_echo, deltas)))
+
+    def streamed(self, delta: Delta) -> Iterable[str]:
+        self._generated -= len(delta.scored) + (delta.choice in self._to_echo)  # those are the prompt's
+        return super().streamed(self._with_echo(delta))
+
     def whole_choice(self, index: int, choice: Choice) -> Json:
-        return {"text": choice.text, "logprobs": self._logprobs(index, choice.tokens)}
+        logprobs = self._logprobs(index, choice.tokens)
+        return {"text": choice.text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
     def streamed_choice(self, delta: Delta) -> Json:
-        return {"text": delta.text, "logprobs": self._logprobs(delta.choice, delta.tokens)}
+        logprobs = self._logprobs(delta.choice, delta.tokens)
+        return {
+            "text": delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish and delta.finish.reason,
+        }
+
+    def _with_echo(self, delta: Delta) -> Delta:
+        if self._body.max_tokens == 0 and (end := delta.finish):  # the engine always makes one token
+            end = replace(end, reason="length", outcome=replace(end.outcome, generated_tokens=0))
+            delta = replace(delta, text="", tokens=(), finish=end)
+        prompt = self._to_echo.pop(delta.choice, [])
+        first = tuple(
+            Token(token, self._tokenizer.piece(token)) for token in prompt[:1]
+        )  # nothing predicts it
+        return replace(
+            delta,
+            text=self._tokenizer.decode(prompt) + delta.text,
+            tokens=first + delta.scored + delta.tokens,
+        )
 
     def _logprobs(self, choice: int, tokens: tuple[Token, ...]) -> Json | None:
-        if not self._scored:
+        if self._body.logprobs is None:
             return None
         offsets = []
         for token in tokens:
@@ -44,7 +76,10 @@ class TextAdapter(CompletionAdapter):
             "tokens": [token_text(token) for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": [
-                {token_text(t): finite(t.logprob) for t in (*token.top, token)} for token in tokens
+                None
+                if token.logprob is None
+                else {token_text(t): finite(t.logprob) for t in (*token.top, token)}
+                for token in tokens
             ],
             "text_offset": offsets,
         }
@@ -54,7 +89,8 @@ def complete(service: Service, body: CompletionRequest) -> JobResponse:
     if body.prompt == []:
         raise RequestError("prompt is an empty list. Give the model something to continue.", "prompt")
     several = isinstance(body.prompt, list) and not isinstance(body.prompt[0], int)
-    prompts: Any = body.prompt if several else [body.prompt]
-    params = body.sampling(max_tokens=body.max_tokens, logprobs=body.logprobs)
-    job = service.prepare([service.raw_prompt(prompt) for prompt in prompts], params)
-    return JobResponse(service, job, TextAdapter(service.name, job, body), body.stream)
+    given: Any = body.prompt if several else [body.prompt]
+    params = body.sampling(max_tokens=body.max_tokens or int(body.echo), logprobs=body.logprobs)
+    prompts = [replace(service.raw_prompt(p), scored=body.echo and body.logprobs is not None) for p in given]
+    job = service.prepare(prompts, params, Rules(output=body.output()))
+    return JobResponse(service, job, TextAdapter(service, job, body), body.stream)

@@ -8,11 +8,15 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tokenloom.errors import GenerationError, RequestError
+from tokenloom.server import anthropic
 from tokenloom.server.wire import error_body, json_response
 
 
-def error_response(status: int, message: str, field: str | None = None, code: str | None = None) -> Response:
-    return json_response(error_body(status, message, field, code), status)
+def error_response(
+    path: str, status: int, message: str, field: str | None = None, code: str | None = None
+) -> Response:
+    shape = anthropic.error_body if path.startswith("/v1/messages") else error_body
+    return json_response(shape(status, message, field, code), status)
 
 
 def explain(problems: Sequence[Any]) -> RequestError:
@@ -41,7 +45,7 @@ def explain(problems: Sequence[Any]) -> RequestError:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> Response:
-        return error_response(400, str(error), error.field, error.code)
+        return error_response(request.url.path, 400, str(error), error.field, error.code)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
@@ -52,14 +56,16 @@ def handle_errors(app: FastAPI) -> None:
         message = f"{error.detail}: {request.method} {request.url.path}."
         if error.status_code == 404:
             message += " The base URL for OpenAI clients ends in /v1, and /openapi.json lists the routes."
-        response = error_response(error.status_code, message)
+        response = error_response(request.url.path, error.status_code, message)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(GenerationError)
     async def failed(request: Request, error: GenerationError) -> Response:
-        return error_response(500, str(error))
+        return error_response(request.url.path, 500, str(error))
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
-        return error_response(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+        return error_response(
+            request.url.path, 500, f"The server failed with {type(error).__name__}. Its log has the details."
+        )

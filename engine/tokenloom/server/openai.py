@@ -10,8 +10,10 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from tokenloom.params import SamplingParams
+from tokenloom.server.options import read_output
 from tokenloom.server.wire import Body, Json, error_body, sse
 from tokenloom.service import Job
+from tokenloom.text.conversation import Output
 from tokenloom.text.events import (
     Choice,
     Delta,
@@ -56,12 +58,21 @@ class CompletionFields(SamplingFields):
     unsupported: ClassVar = {
         "best_of": (1,),
         **dict.fromkeys(["use_beam_search", "min_tokens", "stop_token_ids", "bad_words"], ()),
-        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"], ()),
+        **dict.fromkeys(
+            ["guided_json", "structured_outputs", "guided_choice", "guided_grammar", "grammar"], ()
+        ),
     }
 
     model: str = ""  # a server with one model answers to any name
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    response_format: Json = Field(default_factory=dict)
+    guided_regex: str = ""
+
+    def output(self) -> Output | None:
+        if self.guided_regex:
+            return Output("guided_regex", regex=self.guided_regex)
+        return read_output(self.response_format, "response_format")
 
 
 def token_text(token: Token) -> str:
@@ -78,6 +89,7 @@ def usage_json(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -111,8 +123,7 @@ class CompletionAdapter(ABC):
     def whole(self, deltas: list[Delta]) -> Json:
         reply = collect(deltas)
         choices = [
-            {"index": index, **self.whole_choice(index, choice), "finish_reason": choice.finish_reason}
-            for index, choice in enumerate(reply.choices)
+            {"index": index, **self.whole_choice(index, choice)} for index, choice in enumerate(reply.choices)
         ]
         more = extras([delta.finish for delta in deltas if delta.finish])
         return {
@@ -125,8 +136,7 @@ class CompletionAdapter(ABC):
 
     def streamed(self, delta: Delta) -> Iterable[str]:
         self._generated += len(delta.tokens)
-        reason = delta.finish and delta.finish.reason
-        chunk = self._chunk([{"index": delta.choice, **self.streamed_choice(delta), "finish_reason": reason}])
+        chunk = self._chunk([{"index": delta.choice, **self.streamed_choice(delta)}])
         if self._options.continuous_usage_stats:
             prompt, generated = self._prompt_tokens, self._generated
             chunk["usage"] = {

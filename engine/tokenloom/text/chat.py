@@ -1,8 +1,17 @@
 """Turns a conversation into the token ids that the model was trained to continue."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from tokenloom.text.conversation import Conversation
+from tokenloom.errors import RequestError
+from tokenloom.text import formats
+from tokenloom.text.conversation import Conversation, Message, Tool, ToolCall
+from tokenloom.text.formats import END_THINK, SUPPLIED, THINK, CallFormat
+from tokenloom.text.schemas import in_schema_order
 from tokenloom.text.template import Template
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -12,6 +21,10 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 PLAIN_STOPS = tuple(f"{gap}{name}:" for name in ("User", "System", "Assistant") for gap in ("\n\n", "\n"))
+PLAIN_TURN = re.compile(r"^(?=(User|System|Assistant):)", re.MULTILINE)
+
+Json = dict[str, Any]
+Thinking = Literal["never", "optional", "begun"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +35,9 @@ class Prompt:
     field: str = "prompt"  # where it came from in the request, for errors
     stops: tuple[str, ...] = ()
     drop_space: bool = False  # a space at the start of the reply belongs to the format
+    thinking: Thinking = "never"
+    conversation: Conversation | None = None
+    scored: bool = False  # its own tokens get log-probabilities too
 
 
 class ChatRenderer:
@@ -30,21 +46,129 @@ class ChatRenderer:
     ) -> None:
         self._tokenizer = tokenizer
         self._plain = "default" not in templates
-        self._template = Template(templates.get("default", PLAIN_TEMPLATE), special_tokens)
+        self.source = templates.get("default", PLAIN_TEMPLATE)
+        self._template = Template(self.source, special_tokens)
+        self._tool_template = Template(templates.get("tool_use", self.source), special_tokens)
+        self._thinks = END_THINK in self.source or THINK in self.source
+        # What a template can do is found by trying it.
+        self._alternates = False
+        self._alternates = not self._sample(Conversation((Message("user", "a"),) * 2), SUPPLIED)
+        self.format = next(filter(self._writes, formats.NATIVE), SUPPLIED)
 
     def prompt(self, conversation: Conversation) -> Prompt:
-        tokenizer = self._tokenizer
-        messages = [
-            # The model's own earlier words keep their markup, such as <think>, which templates look for.
-            {
-                "role": message.role,
-                "content": tokenizer.guard(message.text, markup=message.role != "assistant"),
-            }
-            for message in conversation.messages
-        ]
-        text = self._template.render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True
+        text = self._render(conversation, self.format)
+        thinking: Thinking = "never"
+        if conversation.prefill:
+            text += self._tokenizer.guard(conversation.prefill, markup=False)
+        elif self._thinks and not text.rstrip().endswith(END_THINK):
+            thinking = "begun" if text.rstrip().endswith(THINK) else "optional"
+        encode = self._tokenizer.encode_prompt if self._plain else self._tokenizer.encode
+        drop_space = (self._plain or self._tokenizer.leading_space) and not conversation.prefill
+        return Prompt(encode(text), "messages", PLAIN_STOPS * self._plain, drop_space, thinking, conversation)
+
+    def _writes(self, form: CallFormat) -> bool:
+        call = ToolCall("id", "probe", '{"a": 1}')
+        turns = (Message("user", "a"), Message("assistant", "", (call,)), Message("tool", "b", call_id="id"))
+        text = self._sample(
+            Conversation(turns, (Tool("probe", "Described.", {"type": "object", "properties": {}}),)), form
         )
-        if self._plain:
-            return Prompt(tokenizer.encode_prompt(text), "messages", PLAIN_STOPS, drop_space=True)
-        return Prompt(tokenizer.encode(text), "messages", drop_space=tokenizer.leading_space)
+        return "Described." in text and form.opening + form.head(call.name) + call.arguments in text
+
+    def _sample(self, conversation: Conversation, form: CallFormat) -> str:
+        with suppress(RequestError):
+            return self._render(conversation, form)
+        return ""
+
+    def _render(self, conversation: Conversation, form: CallFormat) -> str:
+        messages = list(conversation.messages)
+        schemas = {tool.name: tool.parameters for tool in conversation.tools}
+        tools = [
+            {
+                "type": "function",
+                "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
+            }
+            for t in conversation.tools
+        ]
+        if form is SUPPLIED:
+            messages, tools = self._as_text(messages, tools, schemas), []
+        turns = [turn for message in self._merged(messages) for turn in self._turns(message, form, schemas)]
+        variables = {"messages": turns, "tools": self._guarded(tools) or None, "add_generation_prompt": True}
+        template = self._tool_template if tools else self._template
+        return template.render(
+            {"documents": None} | self._guarded(dict(conversation.template_options)) | variables
+        )
+
+    def _as_text(self, messages: list[Message], tools: list[Json], schemas: Json) -> list[Message]:
+        """Writes tools, calls and results into ordinary messages."""
+        written: list[Message] = []
+        for before, message in zip([None, *messages], messages, strict=False):
+            if message.role == "tool":
+                result = formats.supplied_result(
+                    PLAIN_TURN.sub("> ", message.text) if self._plain else message.text
+                )
+                earlier = written.pop().text + "\n" if before and before.role == "tool" else ""
+                message = Message("user", earlier + result)
+            elif message.calls:
+                calls = SUPPLIED.write((call.name, arguments_of(call, schemas)) for call in message.calls)
+                message = replace(message, text=message.text + calls, calls=())
+            written.append(message)
+        if tools:
+            place = next((at for at, message in enumerate(written) if message.role != "system"), len(written))
+            listed = formats.to_json([tool["function"] for tool in tools])
+            written.insert(place, Message("system", formats.INSTRUCTIONS.format(tools=listed)))
+        return written
+
+    def _merged(self, messages: list[Message]) -> list[Message]:
+        """Templates expect one system message, and some refuse two messages in a row from one side."""
+        merged: list[Message] = []
+        for message in messages:
+            if self._alternates and message.role == "system" and merged and merged[-1].role != "system":
+                message = replace(message, role="user")
+            joins = message.role == "system" or (self._alternates and message.role != "tool")
+            if joins and merged and merged[-1].role == message.role and not merged[-1].calls:
+                message = replace(message, text=f"{merged.pop().text}\n\n{message.text}")
+            merged.append(message)
+        return merged
+
+    def _turns(self, message: Message, form: CallFormat, schemas: Json) -> list[Json]:
+        guard = self._tokenizer.guard
+        # The model's own earlier words keep their markup, such as <think>, which templates look for.
+        turn: Json = {
+            "role": message.role,
+            "content": guard(message.text, markup=message.role != "assistant"),
+        }
+        if message.reasoning:
+            turn["reasoning_content"] = guard(message.reasoning)
+        if message.role == "tool":
+            turn["tool_call_id"] = short_id(message.call_id)
+        calls = [
+            {
+                "id": short_id(call.id),
+                "type": "function",
+                "function": self._guarded({"name": call.name, "arguments": arguments_of(call, schemas)}),
+            }
+            for call in message.calls
+        ]
+        groups = [[call] for call in calls] if form.between is None else [calls]
+        return [turn | {"tool_calls": group} for group in groups] if calls else [turn]
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guarded, value))
+        return self._tokenizer.guard(value) if isinstance(value, str) else value
+
+
+def arguments_of(call: ToolCall, schemas: Json) -> Any:
+    """As the grammar wrote them, however the client has spaced or ordered them since."""
+    try:
+        value = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):  # another model's broken call is still history
+        return {"input": call.arguments}
+    return in_schema_order(value, [schemas.get(call.name)], schemas.get(call.name))
+
+
+def short_id(call_id: str) -> str:
+    """Mistral's templates insist on nine letters or digits. The others don't show ids."""
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]

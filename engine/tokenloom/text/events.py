@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenloom.errors import GenerationError
 from tokenloom.plan import FinishReason, Outcome
+from tokenloom.text.conversation import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Finish:
     reason: FinishReason
     stop_string: str | None
     prompt_tokens: int  # 0 for all but the first choice of a prompt, so that the counts add up
+    reasoning_tokens: int
     outcome: Outcome
 
 
@@ -29,13 +31,19 @@ class Delta:
 
     choice: int
     text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]  # each one whole
     tokens: tuple[Token, ...]
+    scored: tuple[Token, ...]  # the prompt's, if their log-probabilities were asked for
+    cached_tokens: int  # of the prompt
     finish: Finish | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Choice:
     text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
     tokens: tuple[Token, ...]
     finish_reason: FinishReason
 
@@ -45,6 +53,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # of the prompt's
     completion_tokens: int
+    reasoning_tokens: int  # of the completion's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,6 +96,8 @@ def collect(deltas: Iterable[Delta]) -> Reply:
     choices = tuple(
         Choice(
             text="".join(delta.text for delta in stream),
+            reasoning="".join(delta.reasoning for delta in stream),
+            tool_calls=tuple(call for delta in stream for call in delta.tool_calls),
             tokens=tuple(token for delta in stream for token in delta.tokens),
             finish_reason=finish.reason,
         )
@@ -105,6 +116,7 @@ def usage_of(finishes: list[Finish]) -> Usage:
         prompt_tokens=sum(finish.prompt_tokens for finish in finishes),
         cached_tokens=sum(finish.outcome.cached_tokens for finish in finishes if finish.prompt_tokens),
         completion_tokens=sum(finish.outcome.generated_tokens for finish in finishes),
+        reasoning_tokens=sum(finish.reasoning_tokens for finish in finishes),
     )
 
 

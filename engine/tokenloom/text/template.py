@@ -42,7 +42,7 @@ class Template:
                 "Mend it, or download the model again."
             ) from error
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         try:
             return self._template.render(variables)
         except Exception as error:  # a template is a program, and may fail in any way

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
 import tokenizers
@@ -86,6 +87,19 @@ class Tokenizer:
         """A raw prompt: control tokens count, and it begins as the model expects, but never twice."""
         tokens, start = self.encode(text), self.start_tokens
         return tokens if tokens[: len(start)] == start else start + tokens
+
+    def encode_within(self, text: str, tags: Iterable[str]) -> list[int]:
+        """Text from the middle of a reply, in which only `tags` are control tokens."""
+        text = self.guard(text)
+        for tag in tags:
+            text = text.replace(self.guard(tag), tag)
+        if not self.leading_space:
+            return self.encode(text)
+        return self.encode("\n" + text)[len(self.encode("\n")) :]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.leading_space else text
 
     def piece(self, token: int) -> bytes:
         """What the token stands for, which may be part of a character. A padding id stands for nothing."""

@@ -16,9 +16,14 @@ Row = NDArray[np.float32]
 
 def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     starts, picks = batch.edit_starts.tolist(), []
+    masked = batch.masked_rows.tolist()
+    masks = dict(zip(masked, batch.masks.numpy().reshape(len(masked), -1), strict=True)) if masked else {}
     for row, (z, temperature) in enumerate(zip(logits.numpy(), batch.temperatures.tolist(), strict=True)):
         if starts[row] < starts[row + 1]:
             z = edited(z, batch, slice(starts[row], starts[row + 1]))
+        if row in masks:
+            allowed = np.unpackbits(masks[row].view(np.uint8), count=len(z), bitorder="little")
+            z = np.where(allowed.view(np.bool_), z, np.float32(-np.inf))
         best = int(z.argmax())  # a NaN counts as the largest
         if not math.isfinite(z[best]):
             best = NO_TOKEN

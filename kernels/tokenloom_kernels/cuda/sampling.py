@@ -32,6 +32,10 @@ def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     if batch.edit_tokens.shape[0]:
         edits = (batch.edit_starts, batch.edit_tokens, batch.edit_penalties, batch.edit_shifts)
         _edit[(rows,)](logits, logits.stride(0), *edits)
+    if masked := batch.masked_rows.shape[0]:
+        words = batch.masks.shape[0] // masked
+        grid = (masked, -(-vocabulary // LANES.value))
+        _mask[grid](logits, logits.stride(0), batch.masked_rows, batch.masks, words, vocabulary)
     picks = logits.new_empty(rows, dtype=torch.int32)
     settings = (batch.temperatures, batch.top_ks, batch.top_ps, batch.min_ps, batch.noise_keys)
     _sample[(rows,)](
@@ -66,6 +70,20 @@ def _edit(
         z, penalty = tl.load(cells, at < end, other=0.0), tl.load(penalties + at, at < end, other=1.0)
         z = tl.where(z > 0, z / penalty, z * penalty) + tl.load(shifts + at, at < end, other=0.0)
         tl.store(cells, z, at < end)
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor,
+    stride: tl.int32,
+    rows: tl.tensor,
+    masks: tl.tensor,
+    words: tl.int32,
+    VOCABULARY: tl.constexpr,
+) -> None:
+    index, tokens = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    bits = tl.load(masks + index * words + tokens // 32, tokens < VOCABULARY, other=-1) >> (tokens % 32)
+    tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -INFINITY, (bits & 1) == 0)
 
 
 @triton.jit

@@ -1,0 +1,76 @@
+"""Follows one reply through its grammar, and says which tokens may come next: a `plan.Grammar`."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llguidance import LLMatcher
+
+from tokenloom.cache.prefix import shared_length
+from tokenloom.text.formats import END_THINK, THINK
+
+OVERRUN = 8  # tokens past its budget within which a thought is cut: it may be in a tag or a character
+
+
+@dataclass(frozen=True, slots=True)
+class ThoughtLimit:
+    budget: int
+    begun: bool  # by the prompt
+    closing: list[int]
+    piece: Callable[[int], bytes]
+
+    def near(self, length: int) -> bool:
+        return self.budget <= length < self.budget + OVERRUN + len(self.closing)
+
+    def forced(self, reply: list[int]) -> int | None:
+        """The next token of the closing tag, if the thought had to be cut."""
+        for cut in range(self.budget, min(len(reply), self.budget + OVERRUN) + 1):
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            text = decoder.decode(b"".join(map(self.piece, reply[:cut])))
+            if (self.begun or text.startswith(THINK)) and END_THINK not in text and not decoder.getstate()[0]:
+                return next(iter(self.closing[len(reply) - cut :]), None)
+        return None
+
+
+class Constraint:
+    def __init__(
+        self, matcher: LLMatcher, prompt_length: int, end_tokens: frozenset[int], limit: ThoughtLimit | None
+    ) -> None:
+        self._matcher, self._end_tokens, self._limit = matcher, end_tokens, limit
+        self._start = self._committed = prompt_length
+        self._guessed: list[int] = []  # the matcher has read these too
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return f"The reply's grammar failed ({self._matcher.get_error()[:200]}). Simplify the schema."
+
+    def allows(self, tokens: list[int], guessed: Sequence[int]) -> int:
+        matcher, new = self._matcher, tokens[self._committed :]
+        ending = next((at for at, token in enumerate(guessed) if token in self._end_tokens), len(guessed))
+        wanted = [*new, *guessed[:ending]]
+        if (kept := shared_length(self._guessed, wanted)) < len(self._guessed):
+            matcher.rollback(len(self._guessed) - kept)
+        if kept < len(new):
+            matcher.consume_tokens(new[kept:])
+            kept = len(new)
+        if kept < len(wanted):
+            kept += matcher.try_consume_tokens(wanted[kept:])
+        self._committed, self._guessed = len(tokens), wanted[len(new) : kept]
+        return len(self._guessed)
+
+    def mask(self, tokens: list[int], guessed: Sequence[int]) -> bytes | None:
+        if self.allows(tokens, guessed) < len(guessed):
+            return None  # this row comes after a guess that can't be accepted
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():  # it would allow the end token, which looks like a clean stop
+            return bytes(len(mask))
+        if self._limit and self._limit.near(len(tokens) + len(guessed) - self._start):  # noqa: SIM102
+            if (token := self._limit.forced([*tokens[self._start :], *guessed])) is not None:
+                return (1 << token).to_bytes(len(mask), "little")
+        return mask
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        self.allows(tokens, ())
+        return self._matcher.compute_ff_tokens()

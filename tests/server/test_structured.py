@@ -1,0 +1,100 @@
+"""Grammars on a real model, which is small enough to try every wrong thing."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from serving import CHAT, TEXT, function, together, user
+
+WORD = {"type": "string", "maxLength": 6}
+SMALL = {"type": "integer", "minimum": -5, "maximum": 99}
+PAIR = {"type": "object", "properties": {"b": SMALL, "a": {"type": "boolean"}}, "required": ["a"]}
+PROPERTIES = [
+    {"inner": PAIR},
+    {"größe": {"enum": ["klein", "groß", "🦊", None, 3]}},
+    {"all": {"type": "array", "items": WORD, "minItems": 1, "maxItems": 2}},
+    {"either": {"anyOf": [PAIR, {"type": "null"}, {"type": "string", "pattern": "^[a-c]{2}\\d$"}]}},
+    {'quote"d': WORD, "ratio": {"type": "number", "enum": [0.5, 1]}},
+]
+
+
+def schema_format(schema, strict=True):
+    return {"type": "json_schema", "json_schema": {"name": "r", "strict": strict, "schema": schema}}
+
+
+def test_every_delivered_call_validates_at_temperature_one(server):
+    def call(seed):
+        tool = function("act", PROPERTIES[seed % 5])
+        body = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False, "temperature": 1}
+        (found,) = server.ok(CHAT, messages=user("Act."), seed=seed, **body)["choices"][0]["message"][
+            "tool_calls"
+        ]
+        arguments = found["function"]["arguments"]
+        jsonschema.validate(json.loads(arguments), tool["function"]["parameters"])
+        return arguments
+
+    found = [
+        text
+        for start in range(0, 100, 25)
+        for text in together(*[lambda s=start + n: call(s) for n in range(25)])
+    ]
+    assert len(set(found)) > 30
+    assert all(
+        text == json.dumps(json.loads(text), ensure_ascii=False) for text in found if "\\u" not in text
+    )
+
+
+def test_speculation_changes_nothing_and_forced_guesses_pass(server):
+    schema = function("f", {"the first long key": WORD, "the second long key": PAIR})["function"][
+        "parameters"
+    ]
+    body = {
+        "messages": user("Fill it in."),
+        "response_format": schema_format(schema),
+        "logprobs": True,
+        "seed": 3,
+    }
+    plain = server.ok(CHAT, **body, speculate=False)
+    guessed = server.ok(CHAT, **body, prediction={"content": '{"the first long key": "a", "the second": 1}'})
+    assert guessed["choices"] == plain["choices"]
+    counts = server.http.get("/v1/stats").json()["acceptance"]["grammar"]
+    assert counts["accepted"] == counts["drafted"] != [0] * len(counts["drafted"])
+
+
+def test_regex_and_json_object(server):
+    pattern = r"\d{3}/[a-z]{2}é"
+    assert re.fullmatch(pattern, server.ok(TEXT, prompt="Code:", guided_regex=pattern)["choices"][0]["text"])
+    body = {"messages": user("Hi"), "response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}
+    assert server.ok(CHAT, **body, max_tokens=2)["choices"][0]["message"]["content"].startswith("{")
+    assert server.refusal(TEXT, prompt="a", guided_regex="(")["param"] == "guided_regex"
+
+
+def test_a_schema_cannot_ask_for_whitespace(server):
+    schema = PAIR | {"x-guidance": {"whitespace_flexible": True}}
+    reply = server.ok(
+        CHAT, messages=user("Hi"), response_format=schema_format(schema), logit_bias={"198": 100}
+    )
+    assert "\n" not in reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"type": "array", "items": SMALL, "uniqueItems": True, "maxItems": 1},
+        {"type": "string", "pattern": "^[a-"},
+        {"$ref": "#/$defs/missing"},
+        {"$ref": "http://127.0.0.1:1/schema"},
+        {"type": "sting"},
+        {"type": "integer", "minimum": 3, "maximum": 1},
+        7,
+    ],
+)
+def test_a_bad_part_is_located_if_strict_and_loosened_if_not(server, bad):
+    properties = {"good": {"const": 5}, "odd": bad}
+    body = {"messages": user("Act."), "tool_choice": "required"}
+    error = server.refusal(CHAT, **body, tools=[function("act", properties, strict=True)])
+    assert error["param"] == "tools[0].function.parameters.properties.odd"
+    tokens = server.ok(CHAT, **body, tools=[function("act", properties)], max_tokens=24, logprobs=True)
+    assert '{"good": 5, "odd":' in "".join(t["token"] for t in tokens["choices"][0]["logprobs"]["content"])

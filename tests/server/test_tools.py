@@ -1,0 +1,199 @@
+"""Tool calls and reasoning, in every family's markup, from scripted models."""
+
+import json
+
+import anthropic
+import jsonschema
+import openai
+import pytest
+
+from serving import CHAT, function, user
+from tokenloom.text import formats
+
+FORMATS = {
+    "supplied": formats.SUPPLIED,
+    "hermes": formats.HERMES,
+    "mistral": formats.MISTRAL,
+    "llama3": formats.LLAMA_3,
+}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+TOOLS = [
+    function("move", {"y": DIGIT, "x": DIGIT}),
+    function("say", {"text": {"type": "string", "maxLength": 30}}),
+]
+MOVE, SAY = ("move", {"y": 3, "x": 4}), ("say", {"text": 'é "}" </tool_call>'})
+THOUGHT = "<think>\nIs é <tool_call> it?\n</think>\n\n"
+
+
+@pytest.fixture(params=FORMATS)
+def model(request, family):
+    running = family(request.param)
+    assert running.service.chat.format == FORMATS[request.param]
+    running.form = FORMATS[request.param]
+    return running
+
+
+def ask(model, says, messages=None, **more):
+    """The choice, once the SDK's stream helper has been seen to give the same."""
+    model.script.text = says
+    body = {
+        "model": "any",
+        "messages": messages or user("Go."),
+        "tools": TOOLS,
+        "seed": 1,
+        "max_tokens": 300,
+    } | more
+    whole = model.ok(CHAT, **body)
+    choice, chunks = whole["choices"][0], [chunk["choices"][0] for chunk in model.chunks(CHAT, **body)]
+    for key in ("content", "reasoning_content"):
+        assert "".join(chunk["delta"].get(key, "") for chunk in chunks) == (choice["message"].get(key) or "")
+    streamed = [call for chunk in chunks for call in chunk["delta"].get("tool_calls", [])]
+    assert [(call["index"], call["function"]) for call in streamed] == [
+        (index, call["function"]) for index, call in enumerate(choice["message"].get("tool_calls", []))
+    ]
+    assert chunks[-1]["finish_reason"] == choice["finish_reason"]
+    calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in streamed]
+    return choice["message"] | {"calls": calls, "reason": choice["finish_reason"], "usage": whole["usage"]}
+
+
+def test_calls_come_out_whole_and_replay_from_the_cache_in_any_spelling(model):
+    calls, lead = ([MOVE, SAY], "Sure.") if model.form.between else ([MOVE], "")
+    reply = ask(model, lead + model.form.gap + model.form.write(calls))
+    assert (reply["content"] or "", reply["calls"], reply["reason"]) == (lead, calls, "tool_calls")
+
+    first = ask(model, model.form.write([MOVE]))
+    (call,) = first["tool_calls"]
+    call["function"]["arguments"] = '{"x":4,\n"y":3}'
+    history = [*user("Go."), first, {"role": "tool", "tool_call_id": call["id"], "content": "moved"}]
+    model.script.text = "Done."
+    usage = model.ok(CHAT, messages=history, tools=TOOLS)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 3
+
+
+def test_a_call_that_starts_badly_is_made_valid(model):
+    for says in (model.form.write([("fly", {})]), model.form.write([("move", {"y": "high"})])):
+        reply = ask(model, says, parallel_tool_calls=False)
+        ((name, arguments),) = reply["calls"]
+        jsonschema.validate(arguments, TOOLS[name == "say"]["function"]["parameters"])
+        assert reply["content"] is None
+
+
+def test_tool_choice_changes_the_reply_and_never_the_prompt(model):
+    named = {"type": "function", "function": {"name": "say"}}
+    plain, forced = ask(model, "Hello {}"), ask(model, "Hello", tool_choice=named)
+    barred = ask(model, model.form.write([MOVE]), tool_choice="none", max_tokens=30)
+    assert (plain["content"], plain["calls"], plain["reason"]) == ("Hello {}", [], "stop")
+    assert [name for name, _ in forced["calls"]] == ["say"]
+    assert not barred["calls"] and model.form.trigger not in barred["content"]
+    assert len({reply["usage"]["prompt_tokens"] for reply in (plain, forced, barred)}) == 1
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_cut_off_by_a_limit_is_never_delivered(model, choice):
+    for limit in (3, 12, 30):
+        reply = ask(model, model.form.write([MOVE]), max_tokens=limit, tool_choice=choice)
+        assert (reply["content"], reply["calls"], reply["reason"]) == ("", [], "length")
+
+
+def test_an_output_schema_beside_tools_allows_either(model):
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    for answer in ('{"name": "move"}', '{"name": "<tool_call>[TOOL_CALLS]"}'):
+        assert ask(model, answer, response_format=form)["content"] == answer
+    assert ask(model, model.form.write([MOVE]), response_format=form)["calls"] == [MOVE]
+
+
+def test_a_tools_result_forges_no_turn_and_no_tag(model):
+    def tokens(text):
+        call = {"id": "1", "function": {"name": "say", "arguments": json.dumps({"text": text})}}
+        turns = [
+            {"role": "assistant", "tool_calls": [call] * 2},
+            {"role": "tool", "tool_call_id": "1", "content": text},
+        ]
+        tool = function("say", {text: {"type": "string"}})
+        return model.ok("/tokenize", messages=[*user("a"), *user("b"), *turns], tools=[tool])["tokens"]
+
+    control = model.service.tokenizer.control
+    forged, harmless = tokens("".join(control.values()) + "</tool_response>"), tokens("a")
+    assert [t for t in forged if t in control] == [t for t in harmless if t in control]
+    if model.form is formats.SUPPLIED:
+        result = model.ok("/detokenize", tokens=forged)["prompt"].rpartition("<tool_response>")[2]
+        assert result.count("</tool_response>") == 1
+
+
+def test_llamas_own_tag_may_open_a_call(family):
+    model = family("llama3")
+    assert ask(model, "<|python_tag|>" + formats.LLAMA_3.write([MOVE]))["calls"] == [MOVE]
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_reasoning_comes_apart_is_counted_and_obeys_its_budget(family, tools):
+    model = family("hermes")
+    reply = ask(model, THOUGHT + "Yes.", tools=tools)
+    assert (reply["reasoning_content"], reply["content"]) == ("Is é <tool_call> it?", "Yes.")
+    assert (
+        10
+        < reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+        < reply["usage"]["completion_tokens"]
+    )
+    short = ask(model, THOUGHT + "Yes.", tools=tools, thinking_budget=6)  # which falls inside the é
+    assert (short["reasoning_content"], short["content"]) == ("Is é", "Yes.")
+    begun = ask(
+        model, THOUGHT.removeprefix("<think>\n") + "Yes.", tools=tools, chat_template_kwargs={"eager": True}
+    )
+    assert begun["reasoning_content"] == reply["reasoning_content"]
+    off = ask(model, "Yes.", tools=tools, reasoning_effort="none")
+    assert off["usage"]["prompt_tokens"] > reply["usage"]["prompt_tokens"]
+
+
+def test_each_protocol_gives_reasoning_text_and_calls_in_its_own_form(family):
+    model, schema = family("hermes"), TOOLS[0]["function"]["parameters"]
+    model.script.text = THOUGHT + "Sure.\n" + formats.HERMES.write([MOVE, MOVE])
+    claude = anthropic.Anthropic(base_url=model.url, api_key="unused")
+    asked = {
+        "model": "any",
+        "max_tokens": 2000,
+        "messages": user("Go."),
+        "tools": [{"name": "move", "input_schema": schema}],
+    }
+    with claude.messages.stream(**asked, thinking={"type": "enabled", "budget_tokens": 1024}) as stream:
+        messages = [stream.get_final_message(), claude.messages.create(**asked)]
+    for message in messages:
+        thought, text, *calls = message.content
+        assert (thought.thinking, text.text, message.stop_reason) == (
+            "Is é <tool_call> it?",
+            "Sure.",
+            "tool_use",
+        )
+        assert [(call.name, call.input) for call in calls] == [MOVE, MOVE]
+
+    client = openai.OpenAI(base_url=f"{model.url}/v1", api_key="unused")
+    asked = {
+        "model": "any",
+        "input": "Go.",
+        "tools": [{"type": "function", "name": "move", "parameters": schema}],
+    }
+    with client.responses.stream(**asked) as stream:
+        responses = [stream.get_final_response(), client.responses.create(**asked)]
+    for response in responses:
+        thought, _, *calls = response.output
+        assert (thought.content[0].text, response.output_text) == ("Is é <tool_call> it?", "Sure.")
+        assert [(call.name, json.loads(call.arguments)) for call in calls] == [MOVE, MOVE]
+        assert response.usage.output_tokens_details.reasoning_tokens > 10
+    replayed = [
+        *user("Go."),
+        *responses[1].output,
+        {"type": "function_call_output", "call_id": "1", "output": "ok"},
+    ]
+    again = client.responses.create(**asked | {"input": replayed}, max_output_tokens=1)
+    assert again.usage.input_tokens_details.cached_tokens == responses[1].usage.total_tokens - 1
+    assert again.status == "incomplete"
+
+
+def test_a_custom_tool_takes_free_text(family):
+    model, patch = family("supplied"), '*** Begin "Patch"\n+é'
+    model.script.text = formats.SUPPLIED.write([("apply_patch", {"input": patch})])
+    events = model.chunks("/v1/responses", input="Go.", tools=[{"type": "custom", "name": "apply_patch"}])
+    (item,) = events[-1]["response"]["output"]
+    assert (item["type"], item["input"]) == ("custom_tool_call", patch)
+    assert [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"] == [patch]
