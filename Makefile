@@ -9,7 +9,7 @@ serve: .venv/.serve
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, or else the packages that $(PYTHON) has.
 gpu-check:

@@ -8,8 +8,8 @@ from tiny_models import CHATML, save_tiny
 CALL = """{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}"""
 TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
 TURNS = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\nTHOUGHT{{ m.content }}{% if m.tool_calls %}CALLS{% endif %}"
-    "<|im_end|>{% endfor %}<|im_start|>assistant\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\nTHOUGHT{{ m.content }}"
+    "{% if m.tool_calls %}CALLS{% endif %}<|im_end|>{% endfor %}<|im_start|>assistant\n"
 )
 THOUGHT = (
     "{% if m.reasoning_content and loop.revindex < 3 %}"

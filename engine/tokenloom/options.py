@@ -1,5 +1,7 @@
 """How an engine is set up. These are the keyword arguments of `LLM`, and the command line's flags."""
 
+import math
+import re
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Literal, get_args, get_origin
@@ -8,6 +10,8 @@ from tokenloom.errors import LoadError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_GUESSES = 23  # for one sequence in one step
+
+SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
@@ -26,6 +30,9 @@ class Options:
     kv_cache_tokens: int | None = None
     max_step_tokens: int | None = None
     prefix_cache: bool = True
+    cache_dir: str | None = None
+    cache_dir_size: str = "10GB"
+    cache_ttl: float | None = None  # seconds since a block was last used
     draft: str | None = None
     speculate: str = "auto"  # or "off", or a number of guesses
     exact: bool = False
@@ -43,12 +50,28 @@ class Options:
             raise LoadError(
                 f"--gpu-memory-fraction must be above 0 and at most 1, not {self.gpu_memory_fraction!r}."
             )
+        if not (
+            self.cache_ttl is None or (isinstance(self.cache_ttl, Real) and 0 < self.cache_ttl < math.inf)
+        ):
+            raise LoadError(f"--cache-ttl must be a number of seconds above 0, not {self.cache_ttl!r}.")
+        if self.cache_dir_bytes < 1000:
+            raise LoadError(
+                f"--cache-dir-size must be a size such as 500MB or 10GB, not {self.cache_dir_size!r}."
+            )
+        if self.cache_dir and not self.prefix_cache:
+            raise LoadError("--cache-dir needs the prefix cache. Leave out it or --no-prefix-cache.")
         if self.exact and self.kernels == "reference":
             raise LoadError("--exact needs tokenloom's own kernels. Leave out it or --kernels reference.")
         if str(self.speculate) not in ("auto", "off", *map(str, range(MOST_GUESSES + 1))):
             raise LoadError(
                 f"--speculate must be auto, off or a number up to {MOST_GUESSES}, not {self.speculate!r}."
             )
+
+    @property
+    def cache_dir_bytes(self) -> int:
+        if not (size := SIZE.fullmatch(str(self.cache_dir_size))):
+            return 0
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
 
     @property
     def guesses(self) -> int | None:

@@ -32,6 +32,7 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     max_tokens: int  # at least 1, and no more than the context has room for
+    scope: bytes = bytes(32)  # it shares blocks only with requests of the same
     seed: int = 0
     choice: int = 0
     end_tokens: frozenset[int] = frozenset()
@@ -71,15 +72,9 @@ class Chunk:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
 
-class BlockCopy(NamedTuple):
-    source: int
-    target: int
-
-
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: list[Chunk]
-    copies: list[BlockCopy]  # made in order, before the forward pass
 
 
 class Pick(NamedTuple):
@@ -97,6 +92,7 @@ class Outcome:
     reason: FinishReason
     generated_tokens: int
     cached_tokens: int
+    computed_tokens: int  # how far its keys and values reached, cached ones included
     drafted: int
     accepted: int
     started: float

@@ -8,6 +8,8 @@ from functools import cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.cache.misses import History
+from tokenloom.cache.prefix import scope_of
 from tokenloom.core.build import build_engine
 from tokenloom.core.thread import EngineThread
 from tokenloom.errors import LoadError, RequestError
@@ -15,6 +17,7 @@ from tokenloom.model.devices import DTYPES, choose_device, choose_dtype, describ
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
+from tokenloom.text.account import CacheAccount
 from tokenloom.text.chat import ChatRenderer, Prompt
 from tokenloom.text.conversation import Rules
 from tokenloom.text.events import Delta
@@ -72,6 +75,7 @@ class Service:
             filter(None, [self.chat.format.tag, self.chat.format.end_tag, THINK, END_THINK])
         )
         self._grammars = cache(self._load_grammars)
+        self._history = History(options.cache_ttl) if options.prefix_cache else None
         self._thread = EngineThread(self.engine)
 
     def describe(self) -> dict[str, str]:
@@ -84,7 +88,7 @@ class Service:
             "speculation": self._speculation,
             "context": f"{self.context:,} tokens",
             "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
-        }
+        } | ({"disk cache": str(disk.folder)} if (disk := self.engine.scheduler.cache.disk) else {})
 
     def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
         if isinstance(prompt, str):
@@ -92,7 +96,9 @@ class Service:
         self.check_ids(prompt, "prompt")
         return Prompt([int(token) for token in prompt])
 
-    def prepare(self, prompts: Sequence[Prompt], params: SamplingParams, rules: Rules = NO_RULES) -> Job:
+    def prepare(
+        self, prompts: Sequence[Prompt], params: SamplingParams, rules: Rules = NO_RULES, api_key: str = ""
+    ) -> Job:
         """Refuses with a RequestError whatever the engine couldn't finish."""
         self.check_ids(list(params.logit_bias), "logit_bias")
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
@@ -100,10 +106,11 @@ class Service:
         prediction = tuple(self.tokenizer.encode(self.tokenizer.guard(params.prediction))[: self.context])
         self.check_ids(prediction, "prediction")
         writers: dict[Request, ReplyWriter] = {}
+        scope = scope_of(api_key, params.cache_salt)
         for prompt in prompts:
             room, layout = self._room_after(prompt), layout_of(prompt, rules, self.chat.format)
             new_grammar = (
-                self._grammars().compile(layout, len(prompt.tokens), b"") if layout.constrained else None
+                self._grammars().compile(layout, len(prompt.tokens), scope) if layout.constrained else None
             )
             if params.ignore_eos and new_grammar:  # a grammar has the last word on where a reply ends
                 bias = {**params.logit_bias, **dict.fromkeys(self._end_tokens, -100)}
@@ -116,14 +123,21 @@ class Service:
                 if text not in self._tags or not (layout.format or layout.thinking != "never")
             }
             seed = secrets.randbits(64) if params.seed is None else params.seed
+            account = CacheAccount(None if prompt.scored else self._history, scope, prompt, self.tokenizer)
             for choice in range(params.n):
                 writer = ReplyWriter(
-                    len(writers), self.tokenizer, ReplyParser(layout, stops), silent, prompt.drop_space
+                    len(writers),
+                    self.tokenizer,
+                    ReplyParser(layout, stops),
+                    silent,
+                    prompt.drop_space,
+                    None if choice else account,
                 )
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
                     max_tokens=min(params.max_tokens or room, room),
+                    scope=scope,
                     seed=seed,
                     choice=choice,
                     end_tokens=end_tokens,
@@ -142,8 +156,17 @@ class Service:
     def cancel(self, job: Job) -> None:
         self._thread.cancel(job.writers)
 
+    def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
+        """Erases one scope, and says how many blocks it had in memory and on disk."""
+        scope = scope_of(api_key, cache_salt)
+        if self._history:
+            self._history.forget(scope)
+        return self._thread.call(lambda: self.engine.scheduler.forget(scope)).result()
+
     def close(self) -> None:
         self._thread.close()
+        if disk := self.engine.scheduler.cache.disk:
+            disk.close()
         self.kernels.close()
 
     def _load_grammars(self) -> "Grammars":

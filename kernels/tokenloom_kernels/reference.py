@@ -27,6 +27,7 @@ from tokenloom_kernels.operands import (
     StepShape,
 )
 
+ARITHMETIC_REVISION = 1  # raise it when a kernel's order of sums changes: disk caches are keyed by it
 NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing to pick
 
 
@@ -39,6 +40,11 @@ class ReferenceKernels:
 
     def describe(self) -> str:
         return "reference (plain PyTorch)"
+
+    @property
+    def arithmetic(self) -> str:
+        """Differs between back ends whose keys and values may differ in any bit."""
+        return f"{type(self).__name__} {self.device.type} {self.dtype} {self.exact} {ARITHMETIC_REVISION}"
 
     def close(self) -> None:
         """Gives back threads or whatever else outlives the tensors."""
@@ -62,9 +68,6 @@ class ReferenceKernels:
         memory = torch.empty(blocks, self.block_elements(shape), dtype=self.dtype, device=self.device)
         view = memory.view(blocks, shape.layers, shape.kv_heads, 2, BLOCK_SIZE, shape.head_size)
         return KVPool(memory, tuple(KVLayer(*layer.unbind(2)) for layer in view.unbind(1)))
-
-    def copy_block(self, pool: KVPool, source: int, target: int) -> None:
-        pool.blocks[target] = pool.blocks[source]
 
     # Recording
 
@@ -156,7 +159,7 @@ class ReferenceKernels:
     # Choosing tokens
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        """[rows] int32: the argmax of each row's edited, masked, scaled and filtered logits plus Gumbel noise.
+        """[rows] int32: the argmax of each row's edited, masked, scaled, filtered logits plus Gumbel noise.
 
         The filters apply in the order top-k, top-p, min-p, and each keeps every token that ties
         with the last one kept. Greedy ties go to the lower id. `logits` is left as it was.

@@ -27,10 +27,13 @@ def ask(prompt, max_tokens=1, **more):
 class Loop:
     def __init__(self, blocks=16, step_tokens=8, max_running=4, reuse=True):
         self.scheduler = Scheduler(
-            PagedCache(blocks, BLOCK, b"model", reuse), step_tokens, max_running, step_tokens
+            PagedCache(self, blocks, BLOCK, b"model", reuse), step_tokens, max_running, step_tokens
         )
         self.memory = [[None] * BLOCK for _ in range(blocks)]
         self.replies, self.outcomes, self.computed = {}, {}, 0
+
+    def copy_block(self, source, target):
+        self.memory[target] = list(self.memory[source])
 
     def add(self, *requests):
         for request in requests:
@@ -40,8 +43,6 @@ class Loop:
     def step(self):
         plan, picks = self.scheduler.plan(), []
         assert 0 < sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.scheduler.step_tokens
-        for source, target in plan.copies:
-            self.memory[target] = list(self.memory[source])
         for chunk in plan.chunks:
             self.computed += chunk.stop - chunk.start
             for at in range(chunk.start, chunk.stop):
@@ -133,6 +134,25 @@ def test_twins_wait_for_the_first_and_compute_only_their_last_token():
     loop = Loop()
     assert loop.finish(*[ask(range(18)) for _ in range(3)]) == [0, 17, 17]
     assert loop.computed == 18 + 1 + 1
+
+
+def test_twins_of_different_scopes_neither_wait_nor_share():
+    loop = Loop(step_tokens=40)
+    requests = [ask(range(18), scope=scope) for scope in (b"a", b"b")]
+    loop.add(*requests)
+    assert [chunk.stop - chunk.start for chunk in loop.step().chunks] == [18, 18]
+    assert loop.finish(ask(range(18), scope=b"c"), ask(range(18), scope=b"a")) == [0, 17]
+
+
+def test_a_scope_that_is_erased_while_it_runs_finishes_and_leaves_nothing():
+    loop, running = Loop(), ask(range(18), 5, scope=b"a")
+    loop.finish(ask(range(6), scope=b"b"))
+    loop.add(running)
+    loop.step()
+    loop.scheduler.forget(b"a")
+    loop.finish()
+    assert loop.replies[running] == expected_reply(running)
+    assert {entry.scope for entry in loop.scheduler.cache.index.entries.values()} == {b"b"}
 
 
 def test_a_twin_takes_over_from_one_that_is_cancelled():

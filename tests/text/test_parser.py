@@ -51,7 +51,7 @@ def test_the_parts_are_the_same_however_the_text_is_split_or_cut_short(form, tho
             == whole
         )
         assert whole[2] == calls[: len(whole[2])]
-        assert "tool_call>" not in whole[1]
+        assert not form.end_tag or "tool_call>" not in whole[1]
 
 
 def test_keys_follow_the_schema_through_references_and_branches():

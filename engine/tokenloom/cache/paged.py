@@ -5,18 +5,21 @@ to another text. A sequence holds every block back to the first, and releases th
 eviction takes a tail before the blocks that lead to it.
 """
 
+import time
 from dataclasses import dataclass, field
 
-from tokenloom.cache.pool import BlockPool
+from tokenloom.cache.disk import DiskTier
+from tokenloom.cache.pool import BlockMemory, BlockPool
 from tokenloom.cache.prefix import Entry, PrefixIndex, block_key
-from tokenloom.plan import BlockCopy
 
 
 @dataclass(slots=True)
 class BlockTable:
+    scope: bytes
     keys: list[bytes]  # keys[i] stands for all the text before block i; they outlive a preemption
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # tokens that the index knows of
+    private: bool = False  # its scope was erased while it ran, so it leaves nothing behind
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +30,23 @@ class Match:
 
 
 class PagedCache:
-    def __init__(self, blocks: int, block_size: int, fingerprint: bytes, reuse: bool = True) -> None:
-        self.block_size, self.reuse = block_size, reuse
+    def __init__(
+        self,
+        memory: BlockMemory,
+        blocks: int,
+        block_size: int,
+        fingerprint: bytes,
+        reuse: bool = True,
+        ttl: float | None = None,
+        disk: DiskTier | None = None,
+    ) -> None:
+        self.block_size, self.reuse, self.ttl, self.disk = block_size, reuse, ttl, disk
         self.index = PrefixIndex()
-        self.pool = BlockPool(blocks, self._evict)
-        self._fingerprint = fingerprint
+        self.pool = BlockPool(blocks, self._on_take)
+        self._memory, self._fingerprint = memory, fingerprint
 
-    def new_table(self) -> BlockTable:
-        return BlockTable([block_key(self._fingerprint, ())])
+    def new_table(self, scope: bytes) -> BlockTable:
+        return BlockTable(scope, [block_key(self._fingerprint + scope, ())])
 
     def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
         """The longest cached start of the first `usable` tokens."""
@@ -53,15 +65,16 @@ class PagedCache:
         in_use = sum(block not in self.pool.idle for block in match.shared)
         return self._blocks_for(length) - in_use <= self.pool.available
 
-    def admit(self, table: BlockTable, match: Match, length: int) -> list[BlockCopy]:
-        """Fills an empty table for `length` tokens, which must fit."""
+    def admit(self, table: BlockTable, match: Match, tokens: list[int], usable: int) -> int:
+        """Fills an empty table for `tokens`, which must fit, and says how many of them it already holds."""
         for block in match.shared:
             self.pool.share(block)
         table.blocks = list(match.shared)
         table.published = len(match.shared) * self.block_size
-        self.grow(table, length)
-        # Growing may have evicted the source, but nothing overwrites it before the copy is made.
-        return [] if match.partial is None else [BlockCopy(match.partial, table.blocks[len(match.shared)])]
+        self.grow(table, len(tokens))
+        if match.partial is not None:  # growing may have evicted it, but nothing has overwritten it
+            self._memory.copy_block(match.partial, table.blocks[len(match.shared)])
+        return self._load(self.disk, table, tokens, match.tokens, usable) if self.disk else match.tokens
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing and says False."""
@@ -73,7 +86,7 @@ class PagedCache:
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
         """Offers the first `computed` tokens to others. A partial block is offered as far as it goes."""
-        if not self.reuse:
+        if not self.reuse or table.private:
             return
         size = self.block_size
         for index in range(table.published // size, self._blocks_for(computed)):
@@ -87,14 +100,44 @@ class PagedCache:
                 self.index.remove(own)
                 self.pool.release(own, keep=False)
             else:
-                self.index.add(Entry(held, own, table.keys[index], key))
+                self.index.add(Entry(held, own, table.keys[index], key, table.scope))
         table.published = computed
 
     def release(self, table: BlockTable) -> None:
+        if self.disk:
+            self.disk.keep(
+                [self.index.entries[block] for block in table.blocks if block in self.index.entries]
+            )
         for block in reversed(table.blocks):
             self._drop_if_covered(block)
             self.pool.release(block, keep=block in self.index.entries)
         table.blocks, table.published = [], 0
+
+    def expire(self) -> None:
+        while self.ttl is not None and self.pool.idle:
+            block, since = next(iter(self.pool.idle.items()))
+            if time.monotonic() - since <= self.ttl:
+                break
+            self.index.remove(block)
+            self.pool.discard(block)
+
+    def forget(self, scope: bytes) -> tuple[int, int]:
+        """How many blocks that took out of memory, and off the disk."""
+        blocks = [block for block, entry in self.index.entries.items() if entry.scope == scope]
+        for block in blocks:
+            self.index.remove(block)
+            self.pool.discard(block)
+        return len(blocks), self.disk.forget(scope) if self.disk else 0
+
+    def _load(self, disk: DiskTier, table: BlockTable, tokens: list[int], known: int, usable: int) -> int:
+        size = self.block_size
+        for index in range(known // size, self._blocks_for(usable)):
+            start, parent = index * size, self._key(table, tokens, index)
+            wanted = tokens[start : min(start + size, usable)]
+            known = max(known, start + disk.load(parent, wanted, known - start, table.blocks[index]))
+            if known < start + size:
+                break
+        return known
 
     def _drop_if_covered(self, block: int) -> None:
         """Forgets a partial block whose tokens all stand at the start of a sibling."""
@@ -104,8 +147,10 @@ class PagedCache:
             if self.index.closest(entry.parent, entry.tokens)[0] < len(entry.tokens):
                 self.index.add(entry)
 
-    def _evict(self, block: int) -> None:
+    def _on_take(self, block: int) -> None:
         self.index.remove(block)
+        if self.disk:
+            self.disk.rescue(block)
 
     def _key(self, table: BlockTable, tokens: list[int], blocks: int) -> bytes:
         while (done := len(table.keys) - 1) < blocks:

@@ -12,11 +12,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
+def scope_of(api_key: str, salt: str) -> bytes:
+    """Those who may share blocks."""
+    return hashlib.sha256(ascii((api_key, salt)).encode()).digest()
+
+
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     for index, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b:
             return index
@@ -30,6 +35,7 @@ class Entry(NamedTuple):
     block: int
     parent: bytes
     key: bytes | None  # only a full block has one
+    scope: bytes
 
 
 class PrefixIndex:

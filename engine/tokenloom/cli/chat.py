@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from tokenloom.cli.flags import MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
+from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
 from tokenloom.cli.source import open_source, print_stream
 from tokenloom.cli.terminal import note
 from tokenloom.errors import RequestError
@@ -14,6 +14,7 @@ def chat(
     options: Options,
     model: Model = DEFAULT_MODEL,
     url: Url = None,
+    api_key: ApiKey = None,
     system: Annotated[str | None, flag("system", "A system prompt.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -21,7 +22,7 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     opening = [{"role": "system", "content": system}] if system else []
-    with open_source(model, url, options) as source:
+    with open_source(model, url, api_key, options) as source:
         note("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.")
         history = opening
         while (line := read_line()) != "/exit":

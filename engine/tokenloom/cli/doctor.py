@@ -46,7 +46,8 @@ def doctor(
             "kernels": f"{kernels.describe()}, {str(dtype).removeprefix('torch.')}",
         }
     )
-    results, cures = {}, set()
+    results: dict[str, str] = {}
+    cures = set()
     with closing(kernels):
         for shape, spec in ({checkpoint.name: checkpoint.spec} if checkpoint else small).items():
             for name, failure in check_kernels(kernels, spec):

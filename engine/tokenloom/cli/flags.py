@@ -19,6 +19,9 @@ ENGINE_HELP = {
     "kv_cache_tokens": "Size of the KV cache. By default, chosen from free memory.",
     "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
     "prefix_cache": "Reuse the keys and values of text that was seen before.",
+    "cache_dir": "Keep the prefix cache in this folder too, across restarts. It holds conversation data.",
+    "cache_dir_size": "The most that --cache-dir holds.",
+    "cache_ttl": "Drop cached text, on disk too, that hasn't been used for so many seconds.",
     "draft": "A smaller model with the same tokenizer, to guess tokens for this one.",
     "speculate": "auto guesses when that pays. off, or a fixed number of guesses, is for experiments.",
     "exact": "On CUDA, use kernels whose results don't depend on the batch. The CPU's never do.",
@@ -33,6 +36,7 @@ def flag(name: str, text: str, *spellings: str, **more: Any) -> Any:
 
 Model = Annotated[str, flag("model", "A Hub id or a folder.")]
 Url = Annotated[str | None, flag("url", "Ask this OpenAI-compatible server, and load no model.")]
+ApiKey = Annotated[str | None, flag("api_key", "For the server at --url.")]
 MaxTokens = Annotated[int | None, flag("max_tokens", "The longest reply.", min=1)]
 Temperature = Annotated[float | None, flag("temperature", "0 is greedy. By default, the model's own.")]
 Seed = Annotated[int | None, flag("seed", "The same seed gives the same reply.")]

@@ -1,7 +1,10 @@
 """tokenloom serve"""
 
 import gc
+import logging
+import signal
 import socket
+import sys
 from contextlib import closing
 from typing import Annotated
 
@@ -39,9 +42,19 @@ def serve(
     ] = DEFAULT_MODEL,
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        flag("api_key", "Require this key. Give it several times for callers who share no cache."),
+    ] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
+    keys = [key.strip() for key in api_key or ()]
+    if not all(keys):
+        raise LoadError("--api-key is empty. Give a key, or leave the option out.")
     listener = bind(host, port)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("tokenloom").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the disk cache is written out
     note(f"Loading {model}. The first start also downloads it and compiles the kernels.")
 
     import uvicorn
@@ -51,7 +64,7 @@ def serve(
 
     with closing(Service(model, options)) as service:
         config = uvicorn.Config(
-            create_app(service), log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS
+            create_app(service, keys), log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS
         )
         gc.freeze()  # or each full collection would walk every object of torch and Numba, between two tokens
         address = f"[{host}]" if ":" in host else host

@@ -21,9 +21,9 @@ class Source(Protocol):
 
 
 @contextmanager
-def open_source(model: str, url: str | None, options: Options) -> Iterator[Source]:
+def open_source(model: str, url: str | None, api_key: str | None, options: Options) -> Iterator[Source]:
     if url:
-        with httpx.Client(base_url=api_root(url), timeout=httpx.Timeout(None, connect=10)) as client:
+        with connect(url, api_key) as client:
             yield lambda prompt, **sampling: from_server(client, model, prompt, sampling)
         return
     note(f"Loading {model}.")
@@ -39,6 +39,16 @@ def open_source(model: str, url: str | None, options: Options) -> Iterator[Sourc
             return (delta.text for delta in deltas)
 
         yield from_model
+
+
+def connect(url: str, api_key: str | None) -> httpx.Client:
+    return httpx.Client(
+        base_url=api_root(url), headers=bearer(api_key), timeout=httpx.Timeout(None, connect=10)
+    )
+
+
+def bearer(api_key: str | None) -> dict[bytes, bytes]:
+    return {b"authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
 
 
 def api_root(url: str) -> str:

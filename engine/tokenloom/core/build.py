@@ -1,7 +1,11 @@
 """Puts an engine together from weights, a back end and options."""
 
+import hashlib
+from pathlib import Path
+
 import torch
 
+from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.engine import Engine
 from tokenloom.core.scheduler import Scheduler
@@ -13,11 +17,14 @@ from tokenloom.decoding.lookup import LookupDrafter
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
 from tokenloom.errors import LoadError
+from tokenloom.model.blocks import PoolBlocks
 from tokenloom.model.checks import require_kernels, require_recordings
 from tokenloom.model.decoder import Decoder
 from tokenloom.model.devices import free_memory, reserved_memory
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
+from tokenloom.params import SamplingParams
+from tokenloom.plan import Chunk, Request, StepPlan
 from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import Weights
@@ -35,7 +42,7 @@ def build_engine(
             "The GPU ran out of memory while starting. Lower --gpu-memory-fraction, --kv-cache-tokens, "
             "--max-context or --max-step-tokens, or choose a smaller model."
         ) from error
-    cache = PagedCache(sizes.blocks, BLOCK_SIZE, weights.fingerprint, options.prefix_cache)
+    cache = build_cache(runner, weights.fingerprint, options)
     sampler, draft_model = Sampler(), None
     if draft is not None:
         relative_size = weight_bytes(draft.spec, 1) / weight_bytes(weights.spec, 1)
@@ -48,6 +55,30 @@ def build_engine(
         sampler,
         runner,
     )
+
+
+def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCache:
+    memory, disk = PoolBlocks(runner.pool), None
+    if options.cache_dir:
+        fingerprint += runner.kernels.arithmetic.encode() + probe(runner)
+        folder = Path(options.cache_dir).expanduser()
+        try:
+            disk = DiskTier(folder, options.cache_dir_bytes, options.cache_ttl, memory)
+        except OSError as error:
+            raise LoadError(
+                f"--cache-dir {folder} can't be used: {error.strerror}. Choose another."
+            ) from error
+    blocks = len(runner.pool.blocks)
+    return PagedCache(memory, blocks, BLOCK_SIZE, fingerprint, options.prefix_cache, options.cache_ttl, disk)
+
+
+def probe(runner: Runner) -> bytes:
+    """Some real keys and values, which show a change of chip, compiler or weights that no name does."""
+    tokens = list(range(min(8, runner.context, runner.largest.tokens)))
+    request = Request(prompt=tokens, params=SamplingParams(), max_tokens=1)
+    plan = StepPlan([Chunk(request, tokens, 0, len(tokens), [0], outputs=1)])
+    runner.run(plan, Sampler().draws(plan))
+    return hashlib.sha256(PoolBlocks(runner.pool).export_block(0, len(tokens))).digest()
 
 
 def build_runners(

@@ -10,7 +10,7 @@ from itertools import islice
 
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
-from tokenloom.plan import BlockCopy, Chunk, FinishReason, Outcome, Pick, Request, StepPlan, TokenEvent
+from tokenloom.plan import Chunk, FinishReason, Outcome, Pick, Request, StepPlan, TokenEvent
 
 NO_TOKEN_MESSAGE = (
     "The model's logits were not finite, so no token could be chosen. "
@@ -31,11 +31,12 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = Sequence(request, list(request.prompt), self.cache.new_table())
+        self.waiting[request] = Sequence(request, list(request.prompt), self.cache.new_table(request.scope))
 
     def plan(self) -> StepPlan:
+        self.cache.expire()
         self._make_room()
-        copies = self._admit()
+        self._admit()
         chunks, budget, rows = [], self.step_tokens, self.max_outputs
         # Sequences with one token to compute go first, so that a long prompt never stops a stream.
         for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
@@ -46,7 +47,7 @@ class Scheduler:
                     Chunk(sequence.request, sequence.tokens, start, stop, sequence.table.blocks, outputs)
                 )
                 budget, rows = budget - (stop - start), rows - outputs
-        return StepPlan(chunks, copies)
+        return StepPlan(chunks)
 
     def reserve(self, request: Request, guesses: int) -> int:
         """Makes room for guesses where that preempts nobody, and says how many fit."""
@@ -79,6 +80,11 @@ class Scheduler:
         sequence = self.running.get(request) or self.waiting.get(request)
         return [TokenEvent(request, (), self._end(sequence, reason, error))] if sequence else []
 
+    def forget(self, scope: bytes) -> tuple[int, int]:
+        for sequence in (*self.running.values(), *self.waiting.values()):
+            sequence.table.private |= sequence.table.scope == scope
+        return self.cache.forget(scope)
+
     def _end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> Outcome:
         del (self.running if sequence.request in self.running else self.waiting)[sequence.request]
         self.cache.release(sequence.table)
@@ -97,8 +103,7 @@ class Scheduler:
                 self.waiting = {request: newest, **self.waiting}
                 self.preemptions += 1
 
-    def _admit(self) -> list[BlockCopy]:
-        copies = []
+    def _admit(self) -> None:
         budget = self.step_tokens - sum(sequence.pending for sequence in self.running.values())
         for sequence in list(self.waiting.values()):
             if budget <= 0 or len(self.running) == self.max_running:
@@ -108,13 +113,13 @@ class Scheduler:
                 continue
             if not self.cache.fits(match, len(sequence.tokens)):
                 break  # and nobody overtakes, or a long prompt could wait for ever
-            copies += self.cache.admit(sequence.table, match, len(sequence.tokens))
-            sequence.computed = match.tokens
+            sequence.computed = self.cache.admit(
+                sequence.table, match, sequence.tokens, sequence.first_output
+            )
             if sequence.started is None:
-                sequence.started, sequence.cached_tokens = time.perf_counter(), match.tokens
+                sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
             self.running[sequence.request] = self.waiting.pop(sequence.request)
             budget -= sequence.pending
-        return copies
 
     def _twin_is_ahead(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to compute this one's next block, or all that it lacks."""
@@ -124,4 +129,5 @@ class Scheduler:
         return any(
             other.computed < end and other.pending > 1 and other.tokens[:end] == sequence.tokens[:end]
             for other in self.running.values()
+            if other.table.scope == sequence.table.scope
         )

@@ -62,6 +62,7 @@ class Sequence:
             reason,
             self.generated,
             self.cached_tokens,
+            self.computed,
             self.drafted,
             self.accepted,
             started,

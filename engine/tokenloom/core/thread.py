@@ -3,12 +3,15 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import TypeVar
 
 from tokenloom.core.engine import Engine
 from tokenloom.errors import GenerationError
 from tokenloom.plan import FinishReason, Request, TokenEvent
 
+T = TypeVar("T")
 Listener = Callable[[TokenEvent], None]
 
 log = logging.getLogger(__name__)
@@ -32,10 +35,27 @@ class EngineThread:
                 self._listeners[request] = listener
                 self.engine.scheduler.add(request)
 
+        self._post(add)
+
+    def call(self, work: Callable[[], T]) -> Future[T]:
+        """Runs `work` between two steps."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        self._post(run)
+        return future
+
+    def _post(self, job: Callable[[], None]) -> None:
         with self._closing:
             if self._closed:
                 raise GenerationError("The engine has been closed. Make a new LLM.")
-            self._inbox.put(add)
+            self._inbox.put(job)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         self._inbox.put(lambda: self._finish(requests, "cancelled"))

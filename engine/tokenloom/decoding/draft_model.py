@@ -62,7 +62,7 @@ class DraftModel:
                     replace(chunk, start=start, stop=stop, outputs=outputs, guesses=tuple(offer.tokens))
                 )
                 room -= stop - start
-        plan = StepPlan(own, [])
+        plan = StepPlan(own)
         draws = self._sampler.draws(plan)
         draws.logprobs = [0] * len(draws)
         picks = self.runner.run(plan, draws)

@@ -35,8 +35,6 @@ class Runner:
         self._forward(self._staging.batch(self.largest)).float()
 
     def run(self, plan: StepPlan, draws: Draws) -> list[Pick]:
-        for source, target in plan.copies:
-            self.kernels.copy_block(self.pool, source, target)
         shape = shape_of(plan.chunks)
         padded = next((recorded for recorded in self.recordings if recorded.holds(shape)), None)
         settings = self._stage(plan.chunks, padded or shape, draws)

@@ -122,8 +122,9 @@ def block_json(block: Block) -> Json:
 class MessagesAdapter(BlockAdapter):
     def __init__(self, model: str, job: Job) -> None:
         super().__init__()
+        self.id = f"msg_{secrets.token_hex(12)}"
         self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": model,
@@ -131,7 +132,7 @@ class MessagesAdapter(BlockAdapter):
         self._prompt_tokens = job.prompt_tokens
 
     def begun(self, delta: Delta) -> Iterator[Json]:
-        message = {
+        message: Json = {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -194,7 +195,7 @@ class MessagesAdapter(BlockAdapter):
         }
 
 
-def messages(service: Service, body: MessagesRequest) -> JobResponse:
+def messages(service: Service, body: MessagesRequest, key: str) -> JobResponse:
     form = member(body.output_config, "format", dict, "output_config", body.output_format)
     rules = read_rules(
         body.tool_choice,
@@ -205,5 +206,5 @@ def messages(service: Service, body: MessagesRequest) -> JobResponse:
         thinking_budget=body.reasoning_budget,
     )
     params = replace(body.sampling(max_tokens=body.max_tokens), stop=body.stop_sequences, n=1)
-    job = service.prepare([service.chat.prompt(body.conversation())], params, rules)
+    job = service.prepare([service.chat.prompt(body.conversation())], params, rules, key)
     return JobResponse(service, job, MessagesAdapter(service.name, job), body.stream)

@@ -1,36 +1,29 @@
 """The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from fastapi import FastAPI, Response
-from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom.server.anthropic import MessagesRequest, messages
 from tokenloom.server.chat import ChatRequest, chat
 from tokenloom.server.completions import CompletionRequest, complete
 from tokenloom.server.errors import handle_errors
+from tokenloom.server.guard import Guard, Key
 from tokenloom.server.responses import ResponsesRequest, respond
 from tokenloom.server.tokens import token_routes
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Body, Json
 from tokenloom.service import Service
 
 
-def bodies_are_json(app: ASGIApp) -> ASGIApp:
-    """`curl -d` labels its body as a form."""
-
-    async def relabel(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            MutableHeaders(scope=scope)["content-type"] = "application/json"
-        await app(scope, receive, send)
-
-    return relabel
+class Salted(Body):
+    cache_salt: str = ""
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None)  # those pages load from other hosts
-    app.add_middleware(bodies_are_json)
+    app.add_middleware(Guard, api_keys)
     handle_errors(app)
     card = {
         "id": service.name,
@@ -57,21 +50,26 @@ def create_app(service: Service) -> FastAPI:
         acceptance = dict(service.engine.speculator.acceptance)
         return {"acceptance": {drafter: asdict(counts) for drafter, counts in acceptance.items()}}
 
+    @app.delete("/v1/cache")
+    def forget(key: Key, body: Salted | None = None, cache_salt: str = "") -> Json:
+        memory, disk = service.forget(key, cache_salt or (body.cache_salt if body else ""))
+        return {"deleted": True, "memory_blocks": memory, "disk_blocks": disk}
+
     @app.post("/v1/completions")
-    def completions(body: CompletionRequest) -> Response:
-        return complete(service, body)
+    def completions(body: CompletionRequest, key: Key) -> Response:
+        return complete(service, body, key)
 
     @app.post("/v1/chat/completions")
-    def chat_completions(body: ChatRequest) -> Response:
-        return chat(service, body)
+    def chat_completions(body: ChatRequest, key: Key) -> Response:
+        return chat(service, body, key)
 
     @app.post("/v1/responses")
-    def responses(body: ResponsesRequest) -> Response:
-        return respond(service, body)
+    def responses(body: ResponsesRequest, key: Key) -> Response:
+        return respond(service, body, key)
 
     @app.post("/v1/messages")
-    def anthropic_messages(body: MessagesRequest) -> Response:
-        return messages(service, body)
+    def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
+        return messages(service, body, key)
 
     app.include_router(token_routes(service))
     return app

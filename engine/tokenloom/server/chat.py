@@ -105,7 +105,7 @@ class ChatAdapter(CompletionAdapter):
         }
 
 
-def prepare_chat(service: Service, body: ChatRequest) -> Job:
+def prepare_chat(service: Service, body: ChatRequest, key: str) -> Job:
     params = body.sampling(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
@@ -117,9 +117,9 @@ def prepare_chat(service: Service, body: ChatRequest) -> Job:
         output=body.output(),
         thinking_budget=body.reasoning_budget,
     )
-    return service.prepare([service.chat.prompt(body.conversation())], params, rules)
+    return service.prepare([service.chat.prompt(body.conversation())], params, rules, key)
 
 
-def chat(service: Service, body: ChatRequest) -> JobResponse:
-    job = prepare_chat(service, body)
+def chat(service: Service, body: ChatRequest, key: str) -> JobResponse:
+    job = prepare_chat(service, body, key)
     return JobResponse(service, job, ChatAdapter(service.name, job, body), body.stream)

@@ -85,12 +85,12 @@ class TextAdapter(CompletionAdapter):
         }
 
 
-def complete(service: Service, body: CompletionRequest) -> JobResponse:
+def complete(service: Service, body: CompletionRequest, key: str) -> JobResponse:
     if body.prompt == []:
         raise RequestError("prompt is an empty list. Give the model something to continue.", "prompt")
     several = isinstance(body.prompt, list) and not isinstance(body.prompt[0], int)
     given: Any = body.prompt if several else [body.prompt]
     params = body.sampling(max_tokens=body.max_tokens or int(body.echo), logprobs=body.logprobs)
     prompts = [replace(service.raw_prompt(p), scored=body.echo and body.logprobs is not None) for p in given]
-    job = service.prepare(prompts, params, Rules(output=body.output()))
+    job = service.prepare(prompts, params, Rules(output=body.output()), key)
     return JobResponse(service, job, TextAdapter(service, job, body), body.stream)

@@ -21,6 +21,7 @@ from tokenloom.text.events import (
     Token,
     Usage,
     collect,
+    prefix_cache_of,
     speculation_of,
     timings_of,
     usage_of,
@@ -49,6 +50,7 @@ class SamplingFields(Body):
     n: int = 1
     ignore_eos: bool = False
     speculate: bool = True
+    cache_salt: str = ""
 
     def sampling(self, **more: Any) -> SamplingParams:
         return SamplingParams(**{name: getattr(self, name) for name in SamplingFields.model_fields}, **more)
@@ -95,7 +97,11 @@ def usage_json(usage: Usage) -> Json:
 
 def extras(finishes: list[Finish]) -> Json:
     """What a reply carries beside the standard fields."""
-    return {"timings": asdict(timings_of(finishes)), "speculation": asdict(speculation_of(finishes))}
+    return {
+        "timings": asdict(timings_of(finishes)),
+        "prefix_cache": asdict(prefix_cache_of(finishes)),
+        "speculation": asdict(speculation_of(finishes)),
+    }
 
 
 class CompletionAdapter(ABC):
@@ -104,8 +110,9 @@ class CompletionAdapter(ABC):
     chunk_object: str
 
     def __init__(self, model: str, job: Job, body: CompletionFields) -> None:
+        self.id = self.id_prefix + secrets.token_hex(12)
         self._head = {
-            "id": self.id_prefix + secrets.token_hex(12),
+            "id": self.id,
             "created": int(time.time()),
             "model": model,
         }

@@ -1,5 +1,6 @@
 """Reads what the three chat protocols all have: tools, the choice among them, and the answer's form."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -47,7 +48,7 @@ def read_rules(choice: str | Json, **more: Any) -> Rules:
 
     kind, only = choice if isinstance(choice, str) else member(choice, "type", str, "tool_choice"), None
     if isinstance(choice, dict) and kind in ("function", "custom", "tool"):
-        return Rules("required", (name_of(choice),), **more | {"parallel": False})
+        return replace(Rules("required", (name_of(choice),), **more), parallel=False)
     if isinstance(choice, dict) and kind == "allowed_tools":
         allowed = member(choice, kind, dict, "tool_choice", choice)
         only = tuple(map(name_of, member(allowed, "tools", list, "tool_choice")))

@@ -9,9 +9,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.errors import GenerationError
+from tokenloom.server.journal import log_request
 from tokenloom.server.wire import Adapter, json_response
 from tokenloom.service import Job, Service
-from tokenloom.text.events import Delta, raise_if_failed
+from tokenloom.text.events import Delta, Finish, raise_if_failed
 
 KEEP_ALIVE_SECONDS = 10  # some clients give up on a silent connection
 STREAM_HEADERS = [
@@ -21,12 +22,17 @@ STREAM_HEADERS = [
 ]
 
 
-async def follow(service: Service, job: Job) -> AsyncGenerator[list[Delta], None]:
+async def follow(service: Service, job: Job, name: str) -> AsyncGenerator[list[Delta], None]:
     """Starts the job, and yields what has arrived since the last time: at worst nothing, after a wait."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     arrived: deque[Delta] = deque()
+    finishes: list[Finish] = []
 
     def emit(delta: Delta) -> None:
+        if delta.finish:  # here, since a client that has hung up is logged too
+            finishes.append(delta.finish)
+            if len(finishes) == len(job.writers):
+                log_request(name, finishes)
         arrived.append(delta)
         with suppress(RuntimeError):  # the loop is closed: the server has stopped
             loop.call_soon_threadsafe(ready.set)
@@ -69,7 +75,7 @@ class JobResponse(Response):
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         collected: list[Delta] = []
-        async with aclosing(follow(self._service, self._job)) as arrivals:
+        async with aclosing(follow(self._service, self._job, self._adapter.id)) as arrivals:
             async for deltas in arrivals:
                 for delta in deltas:
                     raise_if_failed(delta)
@@ -86,7 +92,7 @@ class JobResponse(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            async with aclosing(follow(self._service, self._job)) as arrivals:
+            async with aclosing(follow(self._service, self._job, self._adapter.id)) as arrivals:
                 async for deltas in arrivals:
                     for delta in deltas:
                         raise_if_failed(delta)

@@ -90,10 +90,11 @@ class ResponsesAdapter(BlockAdapter):
     def __init__(self, model: str, body: ResponsesRequest) -> None:
         super().__init__()
         self._id, self._numbers = secrets.token_hex(12), count()
+        self.id = f"resp_{self._id}"
         self._custom = {tool["name"] for tool in body.tools if tool["type"] == "custom"}
         echoed = {"tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "max_output_tokens"}
-        self._head = body.model_dump(include=echoed) | {
-            "id": f"resp_{self._id}",
+        self._head: Json = body.model_dump(include=echoed) | {
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -113,7 +114,7 @@ class ResponsesAdapter(BlockAdapter):
         yield {"type": "in_progress", "response": self._head}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
         yield {"type": "output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield {"type": "content_part.added", **self._place(block), "part": self._part(block)}
@@ -189,7 +190,7 @@ class ResponsesAdapter(BlockAdapter):
         return item | {"type": "function_call", "arguments": block.text}
 
 
-def respond(service: Service, body: ResponsesRequest) -> JobResponse:
+def respond(service: Service, body: ResponsesRequest, key: str) -> JobResponse:
     for field in ("previous_response_id", "conversation"):
         if getattr(body, field):
             raise RequestError(
@@ -205,5 +206,7 @@ def respond(service: Service, body: ResponsesRequest) -> JobResponse:
         read_input(body), tuple(read_tools(body.tools)), body.template_options(budget)
     )
     prompt = replace(service.chat.prompt(conversation), field="input")
-    job = service.prepare([prompt], replace(body.sampling(max_tokens=body.max_output_tokens), n=1), rules)
+    job = service.prepare(
+        [prompt], replace(body.sampling(max_tokens=body.max_output_tokens), n=1), rules, key
+    )
     return JobResponse(service, job, ResponsesAdapter(service.name, body), body.stream)

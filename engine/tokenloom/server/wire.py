@@ -33,6 +33,8 @@ class Body(BaseModel):
 class Adapter(Protocol):
     """Writes one reply in one protocol."""
 
+    id: str
+
     def whole(self, deltas: list[Delta]) -> Json: ...
 
     def streamed(self, delta: Delta) -> Iterable[str]: ...

@@ -1,8 +1,9 @@
 """The one stream that every caller reads. An unstreamed reply is this stream, collected."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tokenloom.cache.misses import Reason
 from tokenloom.errors import GenerationError
 from tokenloom.plan import FinishReason, Outcome
 from tokenloom.text.conversation import ToolCall
@@ -17,12 +18,27 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Divergence:
+    token: int
+    message: int | None  # None in a raw prompt
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixCache:
+    cached_tokens: int
+    computed_tokens: int
+    miss_reason: Reason | None  # None if all that could be reused was
+    diverged_at: Divergence | None
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     reason: FinishReason
     stop_string: str | None
     prompt_tokens: int  # 0 for all but the first choice of a prompt, so that the counts add up
     reasoning_tokens: int
     outcome: Outcome
+    prefix_cache: PrefixCache | None  # also for the first choice alone
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +90,7 @@ class Reply:
     choices: tuple[Choice, ...]
     usage: Usage
     timings: Timings
+    prefix_cache: PrefixCache
     speculation: Speculation
 
     @property
@@ -107,6 +124,7 @@ def collect(deltas: Iterable[Delta]) -> Reply:
         choices=choices,
         usage=usage_of(finishes),
         timings=timings_of(finishes),
+        prefix_cache=prefix_cache_of(finishes),
         speculation=speculation_of(finishes),
     )
 
@@ -128,6 +146,16 @@ def timings_of(finishes: list[Finish]) -> Timings:
         queue_ms=round(1000 * min(outcome.started for outcome in outcomes), 2),
         ttft_ms=round(1000 * min(outcome.first_token for outcome in outcomes), 2),
         decode_tok_s=round(tokens / seconds, 2) if tokens else None,
+    )
+
+
+def prefix_cache_of(finishes: list[Finish]) -> PrefixCache:
+    """Of several prompts, the reason is that of the one that computed most."""
+    each = [finish.prefix_cache for finish in finishes if finish.prefix_cache]
+    return replace(
+        max(each, key=lambda cache: cache.computed_tokens),
+        cached_tokens=sum(cache.cached_tokens for cache in each),
+        computed_tokens=sum(cache.computed_tokens for cache in each),
     )
 
 

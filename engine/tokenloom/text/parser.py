@@ -38,7 +38,9 @@ class ReplyParser:
         elif form and layout.tools:
             heads = [form.opening + form.head(tool.name) for tool in layout.tools]
             self._starts = [form.tag, *([NAME] if layout.free_text else heads)]
-        self._markup = Watcher([*self._triggers, *filter(None, [self._triggers and form and form.end_tag])])
+        self._markup = Watcher(
+            [*self._triggers, *([form.end_tag] if self._triggers and form and form.end_tag else [])]
+        )
         self._call: list[str] = []
         self._depth, self._in_string, self._escaped = 0, False, False
         states = {"never": self._answer_start, "optional": self._maybe_thought, "begun": self._thought}

@@ -3,6 +3,7 @@
 import codecs
 
 from tokenloom.plan import Pick, TokenEvent
+from tokenloom.text.account import CacheAccount
 from tokenloom.text.events import Delta, Finish, Token
 from tokenloom.text.parser import Parts, ReplyParser
 from tokenloom.text.tokenizer import Tokenizer
@@ -10,13 +11,19 @@ from tokenloom.text.tokenizer import Tokenizer
 
 class ReplyWriter:
     def __init__(
-        self, choice: int, tokenizer: Tokenizer, parser: ReplyParser, silent: frozenset[int], drop_space: bool
+        self,
+        choice: int,
+        tokenizer: Tokenizer,
+        parser: ReplyParser,
+        silent: frozenset[int],
+        drop_space: bool,
+        account: CacheAccount | None,
     ) -> None:
         """`silent` tokens have no text."""
         self._choice, self._tokenizer, self._parser, self._silent = choice, tokenizer, parser, silent
         # A token may end in the middle of a character. The decoder keeps those bytes for the next one.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._drop_space = drop_space
+        self._drop_space, self._account = drop_space, account
         self._reasoning_tokens = 0
 
     def write(self, token: int) -> bool:
@@ -33,11 +40,15 @@ class ReplyWriter:
         if outcome := event.outcome:
             parser.feed(self._decoder.decode(b"", final=True))
             parser.end(cut_off=outcome.reason != "stop")
-            prompt_tokens = 0 if event.request.choice else len(event.request.prompt)
-            finish = Finish(
-                outcome.reason, parser.stop_string, prompt_tokens, self._reasoning_tokens, outcome
-            )
         parts, parser.parts = parser.parts, Parts()
+        if self._account:
+            self._account.add(event.picks, parts)
+        if outcome:
+            prompt_tokens = 0 if event.request.choice else len(event.request.prompt)
+            cache = self._account.close(outcome) if self._account else None
+            finish = Finish(
+                outcome.reason, parser.stop_string, prompt_tokens, self._reasoning_tokens, outcome, cache
+            )
         return Delta(
             choice=self._choice,
             text=parts.text,

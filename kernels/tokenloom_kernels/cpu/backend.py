@@ -73,6 +73,10 @@ class CpuKernels(ReferenceKernels):
         threads = self._team.threads
         return f"Numba {FORM.name}, {threads} thread{'s' * (threads > 1)}"
 
+    @property
+    def arithmetic(self) -> str:
+        return f"{super().arithmetic} {FORM.name}"
+
     def close(self) -> None:
         self._team.close()
 
@@ -87,11 +91,6 @@ class CpuKernels(ReferenceKernels):
 
     def new_pool(self, shape: KVShape, blocks: int) -> KVPool:
         return attention.new_pool(shape, blocks, self.dtype)
-
-    def copy_block(self, pool: KVPool, source: int, target: int) -> None:
-        # Through NumPy: torch would wake its own threads, which then spin on the cores that ours need.
-        blocks = pool.blocks.view(torch.uint8).numpy()
-        blocks[target] = blocks[source]
 
     def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
         return [largest]

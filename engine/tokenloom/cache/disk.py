@@ -1,0 +1,231 @@
+"""Keeps blocks in files, so that they outlive eviction and restarts. Any fault here is only a miss.
+
+A finished sequence's blocks are noted, and a thread copies them out of the pool at its own pace. If the
+pool wants one back first, it is copied then. The files have an index like the pool's, under serial numbers.
+"""
+
+import fcntl
+import logging
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from tokenloom.cache import files
+from tokenloom.cache.pool import BlockMemory
+from tokenloom.cache.prefix import Entry, PrefixIndex
+
+BACKLOG_BYTES = 512 << 20  # of blocks that have left the pool and wait for a slow disk
+SWEEP_SECONDS = 1.0
+QUIET_SECONDS = 60  # between warnings of one kind
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class Stored:
+    entry: Entry
+    size: int
+    used: float  # by the wall clock, which is also the file's time
+    block: int | None = None  # until it is written, it is either in the pool
+    data: memoryview | None = None  # or here
+
+
+class DiskTier:
+    def __init__(self, root: Path, limit: int, ttl: float | None, memory: BlockMemory) -> None:
+        self.folder, self._limit, self._ttl, self._memory = root / files.FOLDER, limit, ttl, memory
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self.folder.chmod(0o700)
+        self._handle, self._owned = os.open(self.folder, os.O_RDONLY), False
+        self._index, self._serials = PrefixIndex(), count()
+        self._stored: OrderedDict[int, Stored] = OrderedDict()  # least recently used first
+        self._todo: OrderedDict[Stored, None] = OrderedDict()  # to write, or to mark as used
+        self._in_pool: dict[int, Stored] = {}
+        self._buffer = memoryview(bytearray(memory.block_bytes))
+        self._bytes = self._backlog = 0
+        self._warned: dict[str, float] = {}
+        self._changed, self._closing = threading.Condition(), False
+        if not self._claim():
+            log.warning("Another server is using %s. This one has no disk cache until that stops.", root)
+        self._thread = threading.Thread(target=self._run, name="tokenloom-disk", daemon=True)
+        self._thread.start()
+
+    def keep(self, entries: list[Entry]) -> None:
+        """One text's blocks, in order. They are written first to last, and dropped last to first."""
+        with self._changed:
+            now = time.time()
+            kept = [self._note(entry) for entry in entries if self._owned]
+            for depth, stored in reversed(list(enumerate(kept))):
+                stored.used = now - depth * 1e-6
+                self._stored.move_to_end(stored.entry.block)
+            self._todo.update(dict.fromkeys(kept))
+            self._changed.notify()
+
+    def rescue(self, block: int) -> None:
+        """The pool is about to overwrite this block."""
+        if block in self._in_pool:
+            with self._changed:
+                if (stored := self._in_pool.get(block)) and self._backlog < BACKLOG_BYTES:
+                    self._copy_out(stored)
+                elif stored:
+                    self._warn("The disk is too slow for the cache, so some blocks aren't saved")
+                    self._drop(stored)
+
+    def load(self, parent: bytes, tokens: Sequence[int], known: int, block: int) -> int:
+        """Fills `block` if a file has more than `known` of the tokens, and says how many, or else 0."""
+        with self._changed:
+            shared, serial = self._index.closest(parent, tokens)
+            if shared <= known or self._expired(stored := self._stored[serial]):
+                return 0
+            if stored.block is not None:
+                self._copy_out(stored)
+            if stored.data is not None:
+                self._memory.import_block(block, stored.data)
+                return shared
+            with self._as_a_miss("read", stored):
+                files.read(self._path(stored), self._buffer)
+                self._memory.import_block(block, self._buffer)
+                return shared
+            return 0
+
+    def forget(self, scope: bytes) -> int:
+        """Removes the scope's files, whichever model or server wrote them, and counts them."""
+        with self._changed:
+            doomed = [stored for stored in self._stored.values() if stored.entry.scope == scope]
+            for stored in doomed:
+                self._drop(stored)
+            for path in files.own_files(self.folder) if self.folder.exists() else ():
+                if path.name.startswith(scope.hex()):
+                    path.unlink(missing_ok=True)
+            return len(doomed)
+
+    def close(self) -> None:
+        """Finishes the writing first."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+        os.close(self._handle)
+
+    def _claim(self) -> bool:
+        """One server at a time has the folder. The lock dies with its process."""
+        try:
+            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        found = []
+        for path in files.own_files(self.folder):
+            try:
+                status = path.stat()
+                found.append((status.st_mtime, status.st_size, files.read(path)))
+            except OSError as error:
+                if path.suffix == ".kv":
+                    self._warn("A file of the disk cache can't be read", error)
+                with self._as_a_miss("removed"):
+                    path.unlink(missing_ok=True)
+        with self._changed:
+            for used, size, entry in sorted(found):
+                self._add(Stored(entry, size, used))
+            self._owned = True
+            self._sweep()
+        return True
+
+    def _note(self, entry: Entry) -> Stored:
+        shared, serial = self._index.closest(entry.parent, entry.tokens)
+        if shared == len(entry.tokens):
+            return self._stored[serial]
+        if shared and shared == len(self._stored[serial].entry.tokens):  # the same block, before it grew
+            self._drop(self._stored[serial])
+        size = files.size_of(entry, self._memory.block_bytes)
+        self._in_pool[entry.block] = self._add(Stored(entry, size, 0, entry.block))
+        return self._in_pool[entry.block]
+
+    def _add(self, stored: Stored) -> Stored:
+        stored.entry = stored.entry._replace(block=next(self._serials), key=None)
+        self._index.add(stored.entry)
+        self._stored[stored.entry.block] = stored
+        self._bytes += stored.size
+        return stored
+
+    def _copy_out(self, stored: Stored) -> None:
+        assert stored.block is not None
+        stored.data = self._memory.export_block(stored.block, len(stored.entry.tokens))
+        del self._in_pool[stored.block]
+        stored.block, self._backlog = None, self._backlog + stored.size
+
+    def _let_go(self, stored: Stored) -> None:
+        self._backlog -= stored.size * (stored.data is not None)
+        if stored.block is not None:
+            del self._in_pool[stored.block]
+        stored.block = stored.data = None
+
+    def _drop(self, stored: Stored) -> None:
+        if self._stored.pop(stored.entry.block, None):
+            self._index.remove(stored.entry.block)
+            self._todo.pop(stored, None)
+            self._bytes -= stored.size
+            self._let_go(stored)
+            with self._as_a_miss("removed"):
+                self._path(stored).unlink(missing_ok=True)
+
+    def _sweep(self) -> None:
+        while self._stored and (
+            self._expired(oldest := next(iter(self._stored.values()))) or self._bytes > self._limit
+        ):
+            self._drop(oldest)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._todo or self._closing, SWEEP_SECONDS)
+                self._sweep()
+                if self._closing and not self._todo:
+                    return
+                stored = self._todo.popitem(last=False)[0] if self._todo else None
+                if stored and stored.block is not None:
+                    self._copy_out(stored)
+            with self._as_a_miss("written", stored):
+                if stored:
+                    self._write(stored)
+                elif not self._owned:
+                    self._claim()
+
+    def _write(self, stored: Stored) -> None:
+        path, data = self._path(stored), stored.data
+        try:
+            written = path if data is None else files.write_part(self.folder, stored.entry, data)
+            with self._changed:
+                if stored.entry.block in self._stored:  # and not forgotten meanwhile
+                    os.utime(written, (stored.used, stored.used))
+                    written.replace(path)
+                    self._let_go(stored)
+        finally:
+            path.with_suffix(".part").unlink(missing_ok=True)
+
+    def _expired(self, stored: Stored) -> bool:
+        return self._ttl is not None and time.time() - stored.used > self._ttl
+
+    def _path(self, stored: Stored) -> Path:
+        return self.folder / files.name_of(stored.entry)
+
+    @contextmanager
+    def _as_a_miss(self, done: str, stored: Stored | None = None) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            with self._changed:
+                self._warn(f"A file of the disk cache can't be {done}", error)
+                if stored:
+                    self._drop(stored)
+
+    def _warn(self, what: str, error: OSError | None = None) -> None:
+        if time.monotonic() > self._warned.get(what, -QUIET_SECONDS) + QUIET_SECONDS:
+            self._warned[what] = time.monotonic()
+            why = f" ({error.strerror or error})" if error else ""
+            log.warning("%s%s. That costs a cache miss. Check the disk under %s.", what, why, self.folder)

@@ -1,0 +1,165 @@
+"""Says why a prompt wasn't found in the cache, by comparing it with the same scope's recent prompts.
+
+Tokens show where two prompts part, and digests of their messages show why. The earlier prompt to compare
+with is the one that shares the most turns, so conversations can be interleaved.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.cache.prefix import shared_length
+
+Reason = Literal[
+    "new_prompt",
+    "system_prompt_changed",
+    "tools_changed",
+    "history_edited",
+    "rerendered",
+    "evicted",
+    "expired",
+    "disabled",
+]
+RECORDS_A_SCOPE = 256
+MOST_BYTES = 32 << 20  # for all scopes together
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """A prompt's tokens, and a digest of each part that made them. A raw prompt has no parts."""
+
+    tokens: NDArray[np.int32]
+    system: tuple[bytes, ...] = ()  # the leading system messages
+    tools: bytes = b""
+    turns: tuple[bytes, ...] = ()  # the other messages
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    scope: bytes
+    prompt: Outline  # its tokens are all that were computed, the reply's too
+    prompt_length: int
+    reply: bytes  # its digest, were it sent back as a message
+    ended: float = field(default_factory=time.monotonic)
+
+    @property
+    def size(self) -> int:
+        return 1000 + self.prompt.tokens.nbytes + 64 * len(self.prompt.system + self.prompt.turns)
+
+
+class Change(NamedTuple):
+    reason: Reason | None
+    token: int | None = None  # the first that differs
+    message: int | None = None  # None if only the text can tell
+    cost: int = 0  # tokens that it made useless
+    known_messages: int = 0  # how many have been tokens before
+
+
+class Forecast(NamedTuple):
+    reusable: int  # tokens, if nothing has been dropped
+    since: float  # when they were last used
+    change: Change
+    continues: Record | None
+
+
+def common_tokens(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def compare(new: Outline, record: Record, shared: int) -> Change:
+    old, turns = record.prompt, shared_length(new.turns, record.prompt.turns)
+    cost, message = min(len(old.tokens), len(new.tokens)) - shared, len(new.system) + turns
+    if not (old.turns and new.turns):
+        continued = shared >= record.prompt_length or shared == len(new.tokens)
+        return Change(None) if continued else Change("new_prompt", cost=len(new.tokens) - shared)
+    # A compacted history starts differently, but it has a past that this server never saw in that form.
+    same_set_up = new.system and (new.system, new.tools) == (old.system, old.tools)
+    if not turns and not (
+        len(new.turns) > 1 and (same_set_up or set(new.turns) & {*old.turns, record.reply})
+    ):
+        return Change("new_prompt", cost=len(new.tokens) - shared)
+    if not cost:
+        return Change(None)
+    if new.system != old.system:
+        return Change("system_prompt_changed", shared, shared_length(new.system, old.system), cost)
+    if new.tools != old.tools:
+        return Change("tools_changed", shared, 0, cost)
+    if turns < min(len(new.turns), len(old.turns)):
+        return Change("history_edited", shared, message, cost)
+    # Past the old prompt's messages, only the same reply is bound to give the same tokens.
+    replayed = new.turns[turns : turns + 1] == (record.reply,)
+    if shared >= record.prompt_length and not replayed:
+        return Change(None)
+    return Change("rerendered", shared, None, cost, message + replayed)
+
+
+class History:
+    def __init__(self, ttl: float | None) -> None:
+        self._ttl, self._lock, self._bytes = ttl, threading.Lock(), 0
+        self._records: OrderedDict[Record, None] = OrderedDict()  # oldest first, as in each scope
+        self._scopes: dict[bytes, list[Record]] = {}
+
+    def forecast(self, scope: bytes, new: Outline) -> Forecast:
+        with self._lock:
+            records = list(self._scopes.get(scope, ()))
+        if not records:
+            return Forecast(0, 0, Change("new_prompt", cost=len(new.tokens)), None)
+        shared = {record: common_tokens(new.tokens, record.prompt.tokens) for record in records}
+        turns = set(new.turns)
+
+        def kinship(record: Record) -> tuple[float, ...]:
+            old = record.prompt
+            leading, anywhere = shared_length(new.turns, old.turns), len(turns.intersection(old.turns))
+            extends = shared[record] >= record.prompt_length
+            return extends, leading, anywhere, old.system == new.system, shared[record], record.ended
+
+        closest, longest = max(records, key=kinship), max(reversed(records), key=shared.__getitem__)
+        continues = closest if shared[closest] >= closest.prompt_length else None
+        reusable = min(shared[longest], len(new.tokens) - 1)
+        return Forecast(reusable, longest.ended, compare(new, closest, shared[closest]), continues)
+
+    def explain(self, forecast: Forecast, cached: int, length: int, arrived: float) -> Change:
+        """Of two causes, the one that cost more tokens."""
+        lost = forecast.reusable - cached
+        # More than was foreseen comes from a request that is still running, or from before a restart.
+        if cached >= length - 1 or (lost < 0 and 2 * cached >= length):
+            return Change(None)
+        if lost > 0 and lost >= forecast.change.cost:
+            stale = self._ttl is not None and arrived - forecast.since > self._ttl
+            return Change("expired" if stale else "evicted", cached)
+        return forecast.change
+
+    def remember(self, record: Record, replaces: Record | None) -> None:
+        with self._lock:
+            if (
+                replaces
+                and replaces in self._records
+                and len(record.prompt.tokens) >= len(replaces.prompt.tokens)
+            ):
+                self._drop(replaces)
+            own = self._scopes.setdefault(record.scope, [])
+            own.append(record)
+            self._records[record], self._bytes = None, self._bytes + record.size
+            if len(own) > RECORDS_A_SCOPE:
+                self._drop(own[0])
+            while self._bytes > MOST_BYTES:
+                self._drop(next(iter(self._records)))
+
+    def forget(self, scope: bytes) -> None:
+        with self._lock:
+            for record in list(self._scopes.get(scope, ())):
+                self._drop(record)
+
+    def _drop(self, record: Record) -> None:
+        del self._records[record]
+        self._bytes -= record.size
+        self._scopes[record.scope].remove(record)
+        if not self._scopes[record.scope]:
+            del self._scopes[record.scope]

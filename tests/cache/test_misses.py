@@ -1,0 +1,142 @@
+"""Every miss reason, and the walls between scopes, through a real server."""
+
+import logging
+import uuid
+
+import numpy as np
+import pytest
+
+from serving import CHAT, TEXT, eventually, function, serve, serve_here, user
+from tokenloom import LLM, SamplingParams
+from tokenloom.cache import misses
+
+TOOLS = [function("move", {"x": {"type": "integer"}})]
+
+
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
+def said(text, **more):
+    return [{"role": "assistant", "content": text, **more}]
+
+
+@pytest.fixture
+def ask(family):
+    model, salt = family("hermes"), uuid.uuid4().hex
+
+    def ask(messages, says="Yes.", **more):
+        model.script.text = says
+        return model.ok(CHAT, messages=messages, cache_salt=salt, max_tokens=60, **more)["prefix_cache"]
+
+    return ask
+
+
+def verdict(cache):
+    place = cache["diverged_at"]
+    assert place is None or place["token"] == cache["cached_tokens"]
+    return cache["miss_reason"], place and place["message"]
+
+
+START = system("Be brief.") + user("First question?")
+LATER = START + said("Yes.") + user("Second question?")
+
+
+@pytest.mark.parametrize(
+    ("messages", "more", "expected"),
+    [
+        (LATER, {}, (None, None)),
+        (START, {}, (None, None)),
+        (LATER + said("Yes.") + user("Third?"), {}, (None, None)),
+        (LATER + said("Another reply.") + user("Third?"), {}, (None, None)),
+        (LATER + user("And more?"), {}, (None, None)),
+        (system("Be brief.") + user("Unrelated?"), {}, ("new_prompt", None)),
+        (system("Be long.") + LATER[1:], {}, ("system_prompt_changed", 0)),
+        (LATER[1:], {}, ("system_prompt_changed", 0)),
+        (LATER, {"tools": TOOLS}, ("tools_changed", 0)),
+        (START + said("No.") + LATER[3:], {}, ("history_edited", 2)),
+        (LATER[:3] + user("Other question?"), {}, ("history_edited", 3)),
+        (
+            system("Be brief.") + user("A summary.") + said("Fine.") + user("Third?"),
+            {},
+            ("history_edited", 1),
+        ),
+    ],
+)
+def test_a_change_is_named_and_placed_among_other_conversations(ask, messages, more, expected):
+    assert verdict(ask(START)) == ("new_prompt", None)
+    ask(system("Be brief.") + user("Meanwhile?"))
+    assert verdict(ask(LATER)) == (None, None)
+    ask(system("Be a pirate.") + user("Ahoy?"), tools=TOOLS)
+    assert verdict(ask(messages, **more)) == expected
+
+
+def test_a_template_that_drops_old_reasoning_is_rerendered(ask):
+    ask(START, "<think>\nHmm.\n</think>\n\nYes.")
+    second = START + said("Yes.", reasoning_content="Hmm.") + user("Second?")
+    assert verdict(ask(second)) == (None, None)
+    assert verdict(ask(second + said("Yes.") + user("Third?"))) == ("rerendered", 2)
+
+
+def test_eviction_and_a_disabled_cache_are_named(tiny):
+    one, first, other = SamplingParams(max_tokens=1), list(range(3, 103)), list(range(150, 250))
+    with LLM(tiny("llama"), kv_cache_tokens=160) as llm:
+        reasons = [llm.generate(prompt, one).prefix_cache for prompt in (first, other, first, [*first, 9, 9])]
+    assert [cache.miss_reason for cache in reasons] == ["new_prompt", "new_prompt", "evicted", None]
+    assert (reasons[2].diverged_at.token, reasons[3].computed_tokens) == (32, 2)
+    with LLM(tiny("llama"), prefix_cache=False) as llm:
+        assert llm.generate(first, one).prefix_cache.miss_reason == "disabled"
+
+
+def test_the_log_says_why_without_the_text(ask, caplog):
+    caplog.set_level(logging.INFO, "tokenloom.requests")
+    ask(START)
+    token = ask(system("Be secret.") + START[1:])["cached_tokens"]
+    assert f"because the system prompt changed at token {token} in message 0" in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_history_is_bounded_in_one_scope_and_in_many():
+    history, tokens = misses.History(None), np.zeros(20_000, np.int32)
+    for number in range(5000):
+        scope = b"one" if number < 1000 else b"%d" % number
+        history.remember(misses.Record(scope, misses.Outline(tokens), 1, b""), None)
+        assert len(history._scopes.get(b"one", ())) <= misses.RECORDS_A_SCOPE
+    assert len(history._scopes) == len(history._records) <= misses.MOST_BYTES / tokens.nbytes
+
+
+def test_a_key_guards_every_route_but_health(family):
+    with serve_here(family("hermes").service, api_keys=["ann", "bö"]) as server:
+        paths = server.http.get("/openapi.json", headers={"x-api-key": "ann"}).json()["paths"]
+        for path, methods in (paths | {"/openapi.json": ["get"], "/": ["get"]}).items():
+            for headers in ({}, {"authorization": "Bearer an"}, {"authorization": "Basic !"}):
+                status = server.http.request(next(iter(methods)), path, headers=headers).status_code
+                assert status == (200 if path == "/health" else 401)
+        assert server.http.get("/v1/models", auth=("", "bö")).status_code == 200
+        assert server.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+
+
+def test_scopes_share_nothing_and_each_is_erased_alone_from_memory_and_disk(tiny, tmp_path):
+    arguments = [tiny("llama"), "--cache-dir", tmp_path, "--api-key", "ann", "--api-key", "bob"]
+    scopes = [("ann", ""), ("ann", "x"), ("bob", "")]
+
+    def hits(server):
+        body = {"prompt": list(range(3, 73)), "max_tokens": 1}
+        replies = [
+            server.http.post(TEXT, json=body | {"cache_salt": salt}, headers={"x-api-key": key}).json()
+            for key, salt in scopes
+        ]
+        return [(r["prefix_cache"]["cached_tokens"], r["prefix_cache"]["miss_reason"]) for r in replies]
+
+    hit, miss = (69, None), (0, "new_prompt")
+    with serve(*arguments) as server:
+        assert hits(server) == [miss] * 3
+        eventually(lambda: len(list(tmp_path.glob("*/*.kv"))) == 9)
+        erased = server.http.delete("/v1/cache?cache_salt=x", headers={"x-api-key": "ann"}).json()
+        assert (erased["memory_blocks"], len(list(tmp_path.glob("*/*.kv")))) == (3, 6)
+        assert hits(server) == [hit, miss, hit]
+        server.http.delete("/v1/cache", headers={"authorization": "Bearer bob"})
+        server.process.terminate()
+        assert server.process.wait() == 0
+    with serve(*arguments) as server:
+        assert hits(server) == [hit, hit, miss]
