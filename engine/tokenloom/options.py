@@ -24,6 +24,7 @@ class Options:
 
     device: Device = "auto"
     dtype: Dtype = "auto"
+    quantize: Literal["none", "int8"] = "none"
     kernels: Kernels = "auto"
     threads: int | None = None
     max_context: int | None = None

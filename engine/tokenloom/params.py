@@ -46,6 +46,7 @@ class SamplingParams:
     ignore_eos: bool = False
     prediction: str = ""  # text that the reply is expected to resemble: it changes the speed alone
     speculate: bool = True
+    priority: bool = False  # scheduled ahead of requests without it
     cache_salt: str = ""  # requests share cached text only if their salts are equal
 
     def __post_init__(self) -> None:

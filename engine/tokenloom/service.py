@@ -61,6 +61,7 @@ class Service:
             self.engine = build_engine(checkpoint, self.kernels, options, draft)
         except (CheckpointError, DeviceError) as error:
             raise LoadError(str(error)) from error
+        self._quantised = "" if options.quantize == "none" else f", {options.quantize} weights"
         self.name, self.vocab_size = checkpoint.name, checkpoint.spec.vocab_size
         drafters = ["lookup", *([draft.name] if draft else [])]
         self._speculation = "off" if options.guesses == 0 else f"{options.speculate} ({', '.join(drafters)})"
@@ -82,7 +83,7 @@ class Service:
         pool = self.engine.runner.pool.blocks
         dtype = next(name for name, dtype in DTYPES.items() if dtype == self.kernels.dtype)
         return {
-            "model": f"{self.name} ({dtype})",
+            "model": f"{self.name} ({dtype}{self._quantised})",
             "device": describe_device(self.kernels.device),
             "kernels": self.kernels.describe(),
             "speculation": self._speculation,

@@ -26,6 +26,7 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # if it is kept in int8
 
 
 @dataclass(frozen=True, slots=True)

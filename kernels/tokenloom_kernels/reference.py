@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_kernels import int8
 from tokenloom_kernels.noise import gumbel
 from tokenloom_kernels.operands import (
     BLOCK_SIZE,
@@ -56,6 +57,10 @@ class ReferenceKernels:
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(data, bias, *weight.shape)
+
+    def pack_int8(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """As `pack`, in 8 bits. Each back end rounds in its own way. This one saves no memory."""
+        return self.pack(int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]), bias)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         """[outputs, inputs]"""

@@ -1,5 +1,7 @@
 """A reply's tokens and log-probabilities depend on its request alone, bit for bit."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from serving import SMOL
 
 MODELS = {
     "smol": (SMOL, torch.bfloat16),
+    "int8": ("llama", torch.bfloat16),
     "gpt2": ("gpt2", torch.float32),
     "windowed": ("qwen3-yarn", torch.bfloat16),
 }
@@ -24,7 +27,8 @@ def requests():
 @pytest.fixture(scope="module", params=MODELS)
 def engine_with(request, tiny):
     model, dtype = MODELS[request.param]
-    return lambda **options: new_engine(model if model == SMOL else tiny(model), dtype, **options)
+    quantize = "int8" if request.param == "int8" else "none"
+    return partial(new_engine, model if model == SMOL else tiny(model), dtype, quantize=quantize)
 
 
 @pytest.fixture(scope="module")

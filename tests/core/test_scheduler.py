@@ -20,8 +20,10 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 3
 
 
-def ask(prompt, max_tokens=1, **more):
-    return Request(prompt=list(prompt), params=SamplingParams(), max_tokens=max_tokens, **more)
+def ask(prompt, max_tokens=1, priority=False, **more):
+    return Request(
+        prompt=list(prompt), params=SamplingParams(priority=priority), max_tokens=max_tokens, **more
+    )
 
 
 class Loop:
@@ -83,7 +85,10 @@ def expected_reply(request):
 
 STEMS = [[], [0] * 9, [0, 0, 0, 0, 1, 1], [1, 2] * 4]
 ARRIVAL = st.tuples(
-    st.sampled_from(STEMS), st.lists(st.integers(0, 2), min_size=1, max_size=4), st.integers(1, 11)
+    st.sampled_from(STEMS),
+    st.lists(st.integers(0, 2), min_size=1, max_size=4),
+    st.integers(1, 11),
+    st.booleans(),
 )
 ACTION = st.one_of(ARRIVAL, ARRIVAL, st.just("step"), st.just("step"), st.integers(0, 50))
 
@@ -94,7 +99,7 @@ def test_every_live_request_finishes_rightly_and_no_block_leaks(actions, blocks,
     loop = Loop(blocks, step_tokens, min(step_tokens, 4), reuse)
     for action in actions:
         if isinstance(action, tuple):
-            loop.add(ask(action[0] + action[1], action[2]))
+            loop.add(ask(action[0] + action[1], *action[2:]))
         elif action == "step":
             if loop.scheduler.busy:
                 loop.step()
@@ -170,3 +175,20 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     for steps in range(1, 9):
         assert len(loop.step().chunks) == 2
         assert len(loop.replies[stream]) == steps
+
+
+def test_priority_overtakes_a_prompt_that_is_being_read_and_those_that_wait():
+    loop, urgent = Loop(blocks=64), ask(range(300, 312), priority=True)
+    loop.add(ask(range(100)), ask(range(100, 200)))
+    loop.step()
+    loop.add(urgent)
+    loop.step(), loop.step()
+    assert list(loop.outcomes) == [urgent]
+
+
+def test_a_flood_of_priority_requests_starves_nobody():
+    loop, patient = Loop(blocks=64, max_running=1), ask(range(8))
+    loop.add(*[ask([number] * 8, priority=True) for number in range(50, 90)], patient)
+    for _ in range(4):
+        loop.step()
+    assert patient in loop.outcomes

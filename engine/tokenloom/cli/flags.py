@@ -13,6 +13,7 @@ from tokenloom.options import Options
 ENGINE_HELP = {
     "device": "auto is CUDA where there is one.",
     "dtype": "auto is the checkpoint's own on CPU, and bf16 on CUDA.",
+    "quantize": "int8 halves the weights as they load, and is faster.",
     "kernels": "reference is plain PyTorch: slow, and not exact.",
     "threads": "CPU threads. By default, one for each core.",
     "max_context": "Tokens in a prompt and its reply together. By default, the most that fits.",

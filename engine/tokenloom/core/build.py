@@ -60,7 +60,7 @@ def build_engine(
 def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCache:
     memory, disk = PoolBlocks(runner.pool), None
     if options.cache_dir:
-        fingerprint += runner.kernels.arithmetic.encode() + probe(runner)
+        fingerprint += f"{runner.kernels.arithmetic} {options.quantize}".encode() + probe(runner)
         folder = Path(options.cache_dir).expanduser()
         try:
             disk = DiskTier(folder, options.cache_dir_bytes, options.cache_ttl, memory)
@@ -86,18 +86,19 @@ def build_runners(
 ) -> tuple[list[Runner], Sizes]:
     """The first model is the target. Every model has a pool with the same number of blocks."""
     specs, item_size, cuda = [m.spec for m in models], kernels.dtype.itemsize, kernels.device.type == "cuda"
-    free, taken = free_memory(kernels.device, options), sum(weight_bytes(spec, item_size) for spec in specs)
+    free, int8 = free_memory(kernels.device, options), options.quantize == "int8"
+    taken = sum(weight_bytes(spec, item_size, int8) for spec in specs)
     check_weights_fit(taken, free, cuda)
     block_bytes = sum(kernels.block_elements(spec.kv_shape) * item_size for spec in specs)
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     for spec in specs if kernels.self_test else ():
-        require_kernels(kernels, spec)
+        require_kernels(kernels, spec, int8)
 
     def runner_for(decoder: Decoder, blocks: int) -> Runner:
         return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))
 
     before = reserved_memory(kernels.device)
-    decoders = [Decoder(model, kernels, min(sizes.context, model.spec.max_context)) for model in models]
+    decoders = [Decoder(model, kernels, min(sizes.context, model.spec.max_context), int8) for model in models]
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
         for decoder in decoders:

@@ -12,6 +12,7 @@ from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
 from tokenloom.plan import Chunk, FinishReason, Outcome, Pick, Request, StepPlan, TokenEvent
 
+OVERTAKES = 3  # after so many steps for priority prompts, the others get one
 NO_TOKEN_MESSAGE = (
     "The model's logits were not finite, so no token could be chosen. "
     "With --dtype fp16 this is an overflow: use bf16 or fp32."
@@ -25,6 +26,7 @@ class Scheduler:
         self.waiting: dict[Request, Sequence] = {}  # both in order of arrival
         self.running: dict[Request, Sequence] = {}
         self.preemptions = 0
+        self._overtaken = 0  # steps in a row that have read only priority prompts
 
     @property
     def busy(self) -> bool:
@@ -39,7 +41,7 @@ class Scheduler:
         self._admit()
         chunks, budget, rows = [], self.step_tokens, self.max_outputs
         # Sequences with one token to compute go first, so that a long prompt never stops a stream.
-        for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
+        for sequence in sorted(self.running.values(), key=lambda each: (each.pending > 1, self._lane(each))):
             start, first_output = sequence.computed, sequence.first_output
             if (stop := min(len(sequence.tokens), start + budget, first_output + rows)) > start:
                 outputs = max(stop - first_output, 0)
@@ -47,6 +49,8 @@ class Scheduler:
                     Chunk(sequence.request, sequence.tokens, start, stop, sequence.table.blocks, outputs)
                 )
                 budget, rows = budget - (stop - start), rows - outputs
+        if prompts := [chunk.request for chunk in chunks if not chunk.decoding]:
+            self._overtaken = self._overtaken + 1 if all(each.params.priority for each in prompts) else 0
         return StepPlan(chunks)
 
     def reserve(self, request: Request, guesses: int) -> int:
@@ -103,10 +107,19 @@ class Scheduler:
                 self.waiting = {request: newest, **self.waiting}
                 self.preemptions += 1
 
+    def _lane(self, sequence: Sequence) -> int:
+        """Lane 0 is served first. Now and then the lanes swap, so that neither starves."""
+        return sequence.request.params.priority == (self._overtaken >= OVERTAKES)
+
     def _admit(self) -> None:
-        budget = self.step_tokens - sum(sequence.pending for sequence in self.running.values())
-        for sequence in list(self.waiting.values()):
-            if budget <= 0 or len(self.running) == self.max_running:
+        for sequence in sorted(self.waiting.values(), key=self._lane):
+            lane = self._lane(sequence)
+            ahead = (
+                other.pending
+                for other in self.running.values()
+                if other.pending == 1 or self._lane(other) <= lane
+            )
+            if len(self.running) == self.max_running or sum(ahead) >= self.step_tokens:
                 break
             match = self.cache.match(sequence.table, sequence.tokens, sequence.first_output)
             if self._twin_is_ahead(sequence, match):
@@ -119,7 +132,6 @@ class Scheduler:
             if sequence.started is None:
                 sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
             self.running[sequence.request] = self.waiting.pop(sequence.request)
-            budget -= sequence.pending
 
     def _twin_is_ahead(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to compute this one's next block, or all that it lacks."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenloom.errors import LoadError
 from tokenloom.options import Options
+from tokenloom_kernels.int8 import GROUP
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
 
@@ -32,15 +33,18 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
-def weight_bytes(spec: ModelSpec, item_size: int) -> int:
-    return item_size * sum(map(math.prod, spec.tensor_shapes().values()))
+def weight_bytes(spec: ModelSpec, item_size: int, int8: bool = False) -> int:
+    """With int8 this is the most: whether the head is quantised too depends on its numbers."""
+    sizes = {name: math.prod(shape) for name, shape in spec.tensor_shapes().items()}
+    small = sum(size for name, size in sizes.items() if int8 and name.startswith("layers."))
+    return item_size * (sum(sizes.values()) - small) + small * (GROUP + 4) // GROUP
 
 
 def check_weights_fit(size: int, free: int, cuda: bool) -> None:
     if size >= free:
         raise LoadError(
             f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
-            "Choose a smaller model or a 16-bit --dtype, or close other programs." + ON_CUDA * cuda
+            "Choose a smaller model or --quantize int8, or close other programs." + ON_CUDA * cuda
         )
 
 

@@ -24,7 +24,7 @@ from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import ModelSpec
 
 # The largest error allowed, as a share of the largest value.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int8: 3e-2}
 STEP = [(1, 1100), (3, 65), (70, 100), (1, 1)]  # (new tokens, length): long enough for the keys to be split
 BLOCKS = 48
 
@@ -60,6 +60,15 @@ class Trials:
         matrix = self.ops.pack(self.noise(200, width), self.noise(200) if self.spec.qkv_bias else None)
         x = self.noise(300, width)
         return [self.ops.linear(x[:rows], matrix)[:1] for rows in (1, 40, 300)] + [self.ops.linear(x, matrix)]
+
+    def int8_linear(self) -> list[Tensor]:
+        matrix = self.ops.pack_int8(self.noise(200, self.spec.hidden_size), self.noise(200))
+        x, rows = self.noise(300, self.spec.hidden_size), self.ops.embed(matrix, self.batch.positions % 200)
+        return [
+            *(self.ops.linear(x[:rows], matrix)[:1] for rows in (1, 40, 300)),
+            self.ops.linear(x, matrix),
+            rows,
+        ]
 
     def add_norm(self) -> list[Tensor]:
         width = self.spec.hidden_size
@@ -113,7 +122,11 @@ class Trials:
 
 
 OPERATIONS = ("embed", "linear", "add_norm", "activate", "rotate_and_store", "attention", "sample", "score")
-SAME_ROW = {"linear": 3, "attention": 2}  # so many of its first results are one row, in different company
+SAME_ROW = {
+    "linear": 3,
+    "int8_linear": 3,
+    "attention": 2,
+}  # so many of its first results are one row, in different company
 
 
 def difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
@@ -132,16 +145,17 @@ def attempt(check: Callable[[], str | None]) -> str | None:
         return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
-def check_kernels(kernels: ReferenceKernels, spec: ModelSpec) -> Iterator[Check]:
+def check_kernels(kernels: ReferenceKernels, spec: ModelSpec, int8: bool = True) -> Iterator[Check]:
     ours = Trials(kernels, spec, kernels.dtype)
     reference = Trials(ReferenceKernels(kernels.device, torch.float32), spec, kernels.dtype)
-    for name in OPERATIONS:
+    for name in OPERATIONS + ("int8_linear",) * int8:
 
         def compare(name: str = name) -> str | None:
             found, expected = getattr(ours, name)(), getattr(reference, name)()
             if kernels.exact and not all(row.equal(found[0]) for row in found[1 : SAME_ROW.get(name, 0)]):
                 return "a row's bits depend on its batch"
-            failures = (difference(*pair, kernels.dtype) for pair in zip(found, expected, strict=True))
+            coarsest = torch.int8 if name == "int8_linear" else kernels.dtype
+            failures = (difference(*pair, coarsest) for pair in zip(found, expected, strict=True))
             return next(filter(None, failures), None)
 
         yield Check(name, attempt(compare))
@@ -166,8 +180,8 @@ def check_recordings(runner: Runner) -> Check:
     return Check("recorded steps", attempt(compare))
 
 
-def require_kernels(kernels: ReferenceKernels, spec: ModelSpec) -> None:
-    for name, failure in check_kernels(kernels, spec):
+def require_kernels(kernels: ReferenceKernels, spec: ModelSpec, int8: bool) -> None:
+    for name, failure in check_kernels(kernels, spec, int8):
         if failure:
             raise LoadError(
                 f"The {name} kernel fails its check on this GPU ({failure}). "

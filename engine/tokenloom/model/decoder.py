@@ -14,6 +14,8 @@ from tokenloom_kernels.operands import KVPool, Matrix, Norm, PagedBatch
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import Rotary, Weights
 
+OUTLIER = 4  # times a norm's median gain
+
 
 @dataclass(frozen=True, slots=True)
 class Layer:
@@ -28,7 +30,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, kernels: ReferenceKernels, context: int) -> None:
+    def __init__(self, weights: Weights, kernels: ReferenceKernels, context: int, int8: bool = False) -> None:
         spec = self.spec = weights.spec
         self.kernels = kernels
         names = spec.tensor_shapes()
@@ -39,8 +41,8 @@ class Decoder:
         def bias(name: str) -> Tensor | None:
             return vector(f"{name}.bias") if f"{name}.bias" in names else None
 
-        def matrix(name: str) -> Matrix:
-            return kernels.pack(weights.read(f"{name}.weight"), bias(name))
+        def matrix(name: str, int8: bool = int8) -> Matrix:
+            return (kernels.pack_int8 if int8 else kernels.pack)(weights.read(f"{name}.weight"), bias(name))
 
         def norm(name: str) -> Norm:
             return Norm(vector(f"{name}.weight"), bias(name), spec.norm_eps, spec.layer_norm)
@@ -59,12 +61,14 @@ class Decoder:
                 window=window,
             )
 
-        self.embedding = matrix("embed")
-        self.head = self.embedding if spec.tied_head else matrix("head")
-        self.positions = None if spec.rotary else matrix("positions")
+        self.final_norm = norm("final_norm")
+        # Outliers in the head's input multiply its rounding errors straight into the logits, as in GPT-2.
+        small_head = int8 and not has_outliers(weights.read("final_norm.weight"))
+        self.embedding = matrix("embed", small_head and spec.tied_head)
+        self.head = self.embedding if spec.tied_head else matrix("head", small_head)
+        self.positions = None if spec.rotary else matrix("positions", False)
         self.rotary = rotary_table(spec.rotary, context).to(kernels.device) if spec.rotary else None
         self.layers = [layer(f"layers.{index}", window) for index, window in enumerate(spec.windows)]
-        self.final_norm = norm("final_norm")
 
     def forward(self, batch: PagedBatch, pool: KVPool) -> Tensor:
         """[outputs, vocabulary]. Every token's keys and values are left in the pool."""
@@ -83,6 +87,10 @@ class Decoder:
             x = ops.activate(ops.linear(x, layer.up), spec.activation, spec.gated)
             update = ops.linear(x, layer.down)
         return ops.linear(ops.add_norm(stream, update, self.final_norm), self.head)
+
+
+def has_outliers(gains: Tensor) -> bool:
+    return not gains.is_meta and bool(gains.abs().max() > OUTLIER * gains.abs().median())
 
 
 def rotary_table(rotary: Rotary, positions: int) -> Tensor:

@@ -51,9 +51,11 @@ class SamplingFields(Body):
     ignore_eos: bool = False
     speculate: bool = True
     cache_salt: str = ""
+    service_tier: str = ""
 
     def sampling(self, **more: Any) -> SamplingParams:
-        return SamplingParams(**{name: getattr(self, name) for name in SamplingFields.model_fields}, **more)
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        return SamplingParams(priority=fields.pop("service_tier") == "priority", **fields, **more)
 
 
 class CompletionFields(SamplingFields):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling
+from tokenloom_kernels.cpu import attention, int8, matmul, rowwise, sampling
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.memory import CACHE_LINE, LIKE, Arena, round_up, untouched
 from tokenloom_kernels.cpu.program import Program
@@ -75,7 +75,7 @@ class CpuKernels(ReferenceKernels):
 
     @property
     def arithmetic(self) -> str:
-        return f"{super().arithmetic} {FORM.name}"
+        return f"{super().arithmetic} {FORM.name} {FORM.int8_levels}"
 
     def close(self) -> None:
         self._team.close()
@@ -83,8 +83,11 @@ class CpuKernels(ReferenceKernels):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return matmul.pack(weight, bias, self.dtype, self._arena)
 
+    def pack_int8(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return int8.pack(weight, bias, self._arena)
+
     def unpack(self, matrix: Matrix) -> Tensor:
-        return matmul.unpack(matrix)
+        return (matmul if matrix.scales is None else int8).unpack(matrix)
 
     def block_elements(self, shape: KVShape) -> int:
         return attention.block_elements(shape)
@@ -113,6 +116,8 @@ class CpuKernels(ReferenceKernels):
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = self._output(ids, table.inputs)
         _, steps, _, lane = table.data.shape
+        if table.scales is not None:
+            return self._issue(int8.Int8Embed(table.data, steps, ids, out, out.stride(0)), out)
         return self._issue(matmul.Embed(table.data, steps, lane, ids, out, out.stride(0)), out)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -122,18 +127,23 @@ class CpuKernels(ReferenceKernels):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = padded(x)
         x_stride = x.stride(0)
-        if FORM.bf16_dot and self.dtype == torch.bfloat16:
+        if matrix.scales is not None:
+            groups = matrix.data.shape[1]
+            words = self._output(x, groups * int8.X_WORDS)
+            x = self._issue(int8.Quantise(x, x_stride, groups, words, words.stride(0)), words)
+            x_stride = x.stride(0)
+        elif FORM.bf16_dot and self.dtype == torch.bfloat16:
             halves = self._output(x, x.shape[1], self.dtype)
             x = self._issue(rowwise.Narrow(x, x_stride, x.shape[1], halves, halves.stride(0)), halves)
             x_stride = x.stride(0) // 2
         out = self._output(x, matrix.outputs)
-        strips, steps, strip, _ = matrix.data.shape
-        arguments = matmul.Linear(
+        strips = len(matrix.data)
+        arguments = (matmul.Linear if matrix.scales is None else int8.Int8Linear)(
             x=x,
             x_stride=x_stride,
             weights=matrix.data,
-            steps=steps,
-            panels=strips * strip // matmul.PANEL,
+            steps=matrix.data[0].numel() // FORM.strip // (2 if matrix.data.dtype == torch.bfloat16 else 1),
+            panels=strips * FORM.strip // matmul.PANEL,
             bias=matrix.bias,
             out=out,
             out_stride=out.stride(0),

@@ -28,6 +28,15 @@ class Form:
         """Columns in a tile of full height."""
         return self.sums // TILE_ROWS * self.lanes
 
+    @property
+    def int8_levels(self) -> int:
+        """An activation's largest. Without VNNI, x86 adds two products in 16 bits, so it gets 7 bits."""
+        return 63 if "avx2" in FEATURES and not self.vnni else 127
+
+    @property
+    def vnni(self) -> bool:
+        return {16: "avx512vnni", 8: "avxvnni"}.get(self.lanes) in FEATURES
+
     def tile_columns(self, rows: int, most: int) -> int:
         """A low tile is made wide, so that enough independent sums are in flight."""
         columns = most

@@ -50,10 +50,14 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) 
         slab = torch.nn.functional.pad(slab, (0, wide - inputs, 0, -len(slab) % PANEL)).contiguous()
         strips = slab.view(torch.int32 if lane == 2 else dtype).unflatten(0, (-1, STRIP)).mT
         data[start // STRIP :][: len(strips)].view(strips.dtype)[..., 0].copy_(strips)
-    padded_bias = torch.zeros(tall)
+    return Matrix(data, padded_bias(bias, outputs), outputs, inputs)
+
+
+def padded_bias(bias: Tensor | None, outputs: int) -> Tensor:
+    padded = torch.zeros(round_up(outputs, PANEL))
     if bias is not None:
-        padded_bias[:outputs] = bias
-    return Matrix(data, padded_bias, outputs, inputs)
+        padded[:outputs] = bias
+    return padded
 
 
 def unpack(matrix: Matrix) -> Tensor:
@@ -77,6 +81,13 @@ def values_a_step(typing: Any, x: Any, w: Any) -> Any:
     return types.int64(x, w), lambda *_: I64(2 if w.dtype == BF16_PAIR and x.dtype == FP32 else 1)
 
 
+@kernel
+def prefetch_step(w: Pointer, columns: int, strip_size: int) -> None:
+    for strip in range(columns // STRIP):
+        for line in range(0, STRIP, CACHE_LINE // item_bytes(w)):
+            prefetch(w + (strip * strip_size + line))
+
+
 def panel_product(rows: int) -> Callable[..., None]:
     columns = FORM.tile_columns(rows, PANEL)
 
@@ -89,9 +100,7 @@ def panel_product(rows: int) -> Callable[..., None]:
             w, next_w = op.weights + output * op.steps, ahead + column * op.steps
             sums = load_tile(op.bias + output, 0, rows, columns)
             for step in range(op.steps):
-                for strip in range(columns // STRIP):
-                    for line in range(0, STRIP, CACHE_LINE // item_bytes(w)):
-                        prefetch(next_w + (strip * strip_size + step * pace + line))
+                prefetch_step(next_w + step * pace, columns, strip_size)
                 sums = add_outer(
                     sums, x + step * values_a_step(x, w), op.x_stride, w + step * STRIP, strip_size
                 )
@@ -100,45 +109,53 @@ def panel_product(rows: int) -> Callable[..., None]:
     return product
 
 
-product_1, product_2, product_3, product_4, product_5, product_6 = map(panel_product, range(1, TILE_ROWS + 1))
-
-
 @kernel
 def linear_tasks(op: Linear, rows: int) -> int:
     return op.panels * ((rows + TASK_ROWS - 1) // TASK_ROWS)
 
 
-@kernel
-def linear(op: Linear, rows: int, task: int) -> None:
-    band, panel = divmod(task, op.panels)
-    bands = (rows + TASK_ROWS - 1) // TASK_ROWS
-    # Rows are shared out evenly in whole tiles: seven make tiles of three and four, not six and one.
-    all_tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
-    panel_size = PANEL * op.steps
-    for tile in range(first, last):
-        row = rows * tile // all_tiles
-        height = rows * (tile + 1) // all_tiles - row
-        if all_tiles == 1:
-            ahead, pace = op.weights + (panel * panel_size + LOOKAHEAD * STRIP), STRIP
-        else:
-            # The panel is read from memory once and from cache after that. So that memory isn't
-            # idle meanwhile, each tile fetches its share of the panel that this thread should get next.
-            share = (tile - first) * op.steps * STRIP // (last - first)
-            ahead = op.weights + ((panel + op.threads) * panel_size + share)
-            pace = (STRIP + last - first - 1) // (last - first)
-        if height == 1:
-            product_1(op, row, panel, ahead, pace)
-        elif height == 2:
-            product_2(op, row, panel, ahead, pace)
-        elif height == 3:
-            product_3(op, row, panel, ahead, pace)
-        elif height == 4:
-            product_4(op, row, panel, ahead, pace)
-        elif height == 5:
-            product_5(op, row, panel, ahead, pace)
-        else:
-            product_6(op, row, panel, ahead, pace)
+def by_panels(product_of: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
+    """Makes a task's kernel out of one product for each height of tile."""
+    product_1, product_2, product_3, product_4, product_5, product_6 = map(
+        product_of, range(1, TILE_ROWS + 1)
+    )
+
+    @kernel
+    def linear(op: Linear, rows: int, task: int) -> None:
+        band, panel = divmod(task, op.panels)
+        bands = (rows + TASK_ROWS - 1) // TASK_ROWS
+        # Rows are shared out evenly in whole tiles: seven make tiles of three and four, not six and one.
+        all_tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+        first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
+        panel_size = PANEL * op.steps
+        for tile in range(first, last):
+            row = rows * tile // all_tiles
+            height = rows * (tile + 1) // all_tiles - row
+            if all_tiles == 1:
+                ahead, pace = op.weights + (panel * panel_size + LOOKAHEAD * STRIP), STRIP
+            else:
+                # The panel is read from memory once and from cache after that. So that memory isn't
+                # idle meanwhile, each tile fetches its share of the panel that this thread should get next.
+                share = (tile - first) * op.steps * STRIP // (last - first)
+                ahead = op.weights + ((panel + op.threads) * panel_size + share)
+                pace = (STRIP + last - first - 1) // (last - first)
+            if height == 1:
+                product_1(op, row, panel, ahead, pace)
+            elif height == 2:
+                product_2(op, row, panel, ahead, pace)
+            elif height == 3:
+                product_3(op, row, panel, ahead, pace)
+            elif height == 4:
+                product_4(op, row, panel, ahead, pace)
+            elif height == 5:
+                product_5(op, row, panel, ahead, pace)
+            else:
+                product_6(op, row, panel, ahead, pace)
+
+    return linear
+
+
+linear = by_panels(panel_product)
 
 
 class Embed(NamedTuple):

@@ -20,6 +20,7 @@ from tokenloom_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replac
 from tokenloom_kernels.cpu.attention import Attention, attention, attention_tasks
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import decode, encode
+from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
 from tokenloom_kernels.cpu.matmul import Embed, Linear, embed, linear, linear_tasks
 from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer
 from tokenloom_kernels.cpu.rowwise import (
@@ -35,8 +36,10 @@ from tokenloom_kernels.cpu.rowwise import (
     take_row,
 )
 
-OPERATIONS = (Linear, Attention, AddNorm, Activate, RotateAndStore, Embed, TakeRows, Narrow)
-LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARROW = range(len(OPERATIONS))
+OPERATIONS: tuple[Any, ...] = (Linear, Attention, AddNorm, Activate, RotateAndStore, Embed, TakeRows, Narrow)
+OPERATIONS += (Int8Linear, Int8Embed, Quantise)
+LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARROW = range(8)
+INT8_LINEAR, INT8_EMBED, QUANTISE = range(8, len(OPERATIONS))
 
 # The words of an instruction. Its row count is read through a pointer, so one table fits any batch.
 OPERATION, ROWS_AT, FIRST_TASK, END_TASK, ARGUMENTS = range(5)
@@ -75,7 +78,7 @@ def live_rows(instruction: Pointer) -> int:
 @kernel
 def count_tasks(instruction: Pointer, like: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
-    if instruction[OPERATION] == LINEAR:
+    if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
         return linear_tasks(decode(Linear, words, like), rows)
     if instruction[OPERATION] == ATTENTION:
         return attention_tasks(decode(Attention, words, like))
@@ -88,6 +91,8 @@ def run_task(instruction: Pointer, task: int, scratch: Pointer, like: Any) -> No
     operation = instruction[OPERATION]
     if operation == LINEAR:
         linear(decode(Linear, words, like), rows, task)
+    elif operation == INT8_LINEAR:
+        int8_linear(decode(Int8Linear, words, like), rows, task)
     elif operation == ATTENTION:
         attention(decode(Attention, words, like), task, scratch)
     else:
@@ -100,6 +105,10 @@ def run_task(instruction: Pointer, task: int, scratch: Pointer, like: Any) -> No
                 rotate_and_store(decode(RotateAndStore, words, like), row, scratch)
             elif operation == EMBED:
                 embed(decode(Embed, words, like), row)
+            elif operation == INT8_EMBED:
+                int8_embed(decode(Int8Embed, words, like), row, scratch)
+            elif operation == QUANTISE:
+                quantise_row(decode(Quantise, words, like), row, scratch)
             elif operation == TAKE_ROWS:
                 take_row(decode(TakeRows, words, like), row)
             else:
@@ -164,7 +173,7 @@ def compile_work(sources: str) -> Callable[..., None]:
 
 def sources_digest() -> str:
     package = Path(__file__).parent
-    files = [*sorted(package.glob("*.py")), package.parent / "operands.py"]
+    files = [*sorted(package.glob("*.py")), package.parent / "operands.py", package.parent / "int8.py"]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 
 

@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from tokenloom_kernels.cpu.forms import FEATURES, FORM
-from tokenloom_kernels.cpu.memory import BF16, FP16, FP32, I32, I64, call, kernel
+from tokenloom_kernels.cpu.memory import BF16, FP16, FP32, I8, I32, I64, call, kernel
 
 LANES = FORM.lanes
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -179,6 +179,32 @@ def sum_lanes(typing: Any, value: Any) -> Any:
 @intrinsic
 def max_lane(typing: Any, value: Any) -> Any:
     return FP32(value), folded(larger)
+
+
+@intrinsic
+def hadamard(typing: Any, value: Any) -> Any:
+    """The lanes times a Hadamard matrix: at each level, a pair becomes its sum and its difference."""
+
+    def build(builder: Any, value: Any) -> Any:
+        for bit in (1 << level for level in range(LANES.bit_length() - 1)):
+            partners = ir.Constant(WORDS, [lane ^ bit for lane in range(LANES)])
+            signs = ir.Constant(FLOATS, [-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            value = multiply_add(builder, value, signs, builder.shuffle_vector(value, value, partners))
+        return value
+
+    return VECTOR(value), lanewise(build)
+
+
+@intrinsic
+def store_bytes(typing: Any, place: Any, value: Any) -> Any:
+    """The lowest byte of each lane's bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        write_lanes(
+            builder, values[0], builder.trunc(builder.bitcast(values[1], WORDS), ir.VectorType(I8, LANES))
+        )
+
+    return types.void(place, value), emit
 
 
 @intrinsic

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokenloom_kernels import int8
 from tokenloom_kernels.cuda import matmul, rowwise, sampling
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
@@ -25,6 +26,7 @@ from tokenloom_kernels.operands import (
 )
 from tokenloom_kernels.reference import ReferenceKernels
 
+SLAB = 4096  # outputs that are quantised at a time
 ALIGNED_OUTPUTS = 64  # cuBLAS is several times slower on a width such as GPT-2's 50,257
 
 
@@ -61,8 +63,19 @@ class CudaKernels(ReferenceKernels):
             return matrix
         return replace(matrix, bias=torch.nn.functional.pad(bias.to(data), (0, len(data) - outputs)))
 
+    def pack_int8(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Activations stay as they are, so their outliers do no harm."""
+        parts = [int8.quantise(int8.in_groups(slab.to(self.device))) for slab in weight.split(SLAB)]
+        numbers, scales = (torch.cat(part).flatten(1) for part in zip(*parts, strict=True))
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Matrix(numbers, bias, weight.shape[0], weight.shape[1], scales.to(self.dtype))
+
     def unpack(self, matrix: Matrix) -> Tensor:
-        return matrix.data[: matrix.outputs]
+        if matrix.scales is None:
+            return matrix.data[: matrix.outputs]
+        return int8.restored(
+            matrix.data.unflatten(1, (-1, int8.GROUP)), matrix.scales[..., None], matrix.inputs
+        )
 
     def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
         return bucket_shapes(largest) if self._capture else []
@@ -83,13 +96,15 @@ class CudaKernels(ReferenceKernels):
         return run
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return rowwise.gather_rows(table.data, ids, torch.float32)
+        return rowwise.gather_rows(table.data[:, : table.inputs], ids, torch.float32, table.scales)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return rowwise.gather_rows(x, rows, x.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = matmul.linear(x, matrix) if self.exact else super().linear(x, matrix)
+        out = (
+            matmul.linear(x, matrix) if self.exact or matrix.scales is not None else super().linear(x, matrix)
+        )
         return out[:, : matrix.outputs]
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:

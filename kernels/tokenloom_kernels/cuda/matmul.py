@@ -1,4 +1,4 @@
-"""y = x W^T + b with an order of sums that no batch changes, for `--exact`.
+"""y = x W^T + b with an order of sums that no batch changes, for `--exact` and for int8.
 
 cuBLAS picks its algorithm by the number of rows, and splits the inputs among programs when there are
 few. Here one program sums an output from its first input to its last, whatever the tile.
@@ -14,8 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
 from tokenloom_kernels.operands import Matrix
+
+GROUP = tl.constexpr(int8.GROUP)
 
 
 class Tile(NamedTuple):
@@ -47,12 +50,14 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     _linear[ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)](
         x,
         matrix.data,
+        matrix.scales,
         matrix.bias,
         out,
         rows,
         outputs,
         x.stride(0),
         INPUTS=matrix.inputs,
+        STORED=matrix.data.shape[1],
         TILE_OUTPUTS=tile.outputs,
         TILE_ROWS=tile.rows,
         TILE_INPUTS=tile.inputs,
@@ -67,12 +72,14 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 def _linear(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     outputs: tl.int32,
     stride: tl.int32,
     INPUTS: tl.constexpr,
+    STORED: tl.constexpr,  # inputs in a row of the weights
     TILE_OUTPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -81,15 +88,18 @@ def _linear(
     output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
     lanes = tl.arange(0, TILE_INPUTS)
     # Past the edge, the last row or output is read again and never stored.
-    w_cells = weights + tl.minimum(output, outputs - 1) * INPUTS + lanes[None, :]
+    w_rows = tl.minimum(output, outputs - 1)
+    w_cells = weights + w_rows * STORED + lanes[None, :]
     x_cells = x + tl.minimum(row, rows - 1) * stride + lanes[:, None]
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
         if INPUTS % TILE_INPUTS == 0:
             w, some = tl.load(w_cells + start), tl.load(x_cells + start)
         else:
-            w = tl.load(w_cells + start, start + lanes[None, :] < INPUTS, other=0.0)
+            w = tl.load(w_cells + start, start + lanes[None, :] < INPUTS, other=0)
             some = tl.load(x_cells + start, start + lanes[:, None] < INPUTS, other=0.0)
+        if scales is not None:  # a tile's inputs lie within one group
+            w = w.to(some.dtype) * tl.load(scales + w_rows * (STORED // GROUP) + start // GROUP)
         sums = tl.dot(w, some, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + output, output < outputs, other=0.0).to(tl.float32)

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
 from tokenloom_kernels.operands import BLOCK_SIZE, Activation, KVLayer, Norm, PagedBatch
 
+GROUP = tl.constexpr(int8.GROUP)
 BLOCK = tl.constexpr(BLOCK_SIZE)
 COLUMNS = tl.constexpr(1024)  # of a row, in one program
 HEADS_TOGETHER = tl.constexpr(4)
@@ -25,20 +27,30 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def gather_rows(table: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+def gather_rows(table: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
     width = table.shape[1]
     out = table.new_empty(rows.shape[0], width, dtype=dtype)
-    _gather_rows[rows.shape[0], ceil_div(width, COLUMNS.value)](table, rows, out, table.stride(0), width)
+    _gather_rows[rows.shape[0], ceil_div(width, COLUMNS.value)](
+        table, scales, rows, out, table.stride(0), width
+    )
     return out
 
 
 @triton.jit
 def _gather_rows(
-    table: tl.tensor, rows: tl.tensor, out: tl.tensor, stride: tl.int32, WIDTH: tl.constexpr
+    table: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    stride: tl.int32,
+    WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(table + tl.load(rows + row).to(tl.int64) * stride + at, at < WIDTH)
+    cells = tl.load(rows + row).to(tl.int64) * stride + at
+    values = tl.load(table + cells, at < WIDTH)
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + cells // GROUP, at < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + at, values, at < WIDTH)
 
 

@@ -54,8 +54,10 @@ def test_the_oldest_x86_processor_passes_the_kernel_tests():
 TILE_ASSEMBLY = """
 import numba, numpy as np
 from tokenloom_kernels.cpu.instruction import decode
-from tokenloom_kernels.cpu.matmul import Linear, product_6
+from tokenloom_kernels.cpu.matmul import Linear, panel_product
 from tokenloom_kernels.cpu.memory import pointer
+
+product_6 = panel_product(6)
 
 @numba.njit("void(int64)")
 def run(words):

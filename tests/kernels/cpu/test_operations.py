@@ -46,6 +46,22 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(kernels):
         assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1100, 192), (65, 37)])
+def test_int8_keeps_small_inputs_beside_an_outlier_and_a_rows_bits_in_any_batch(kernels, outputs, inputs):
+    weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(120, inputs)
+    x[:, 5], x[7], x[8, 3] = 100, 0, math.nan
+    matrix = kernels.pack_int8(weight, bias)
+    stored, whole = kernels.unpack(matrix), kernels.linear(x, matrix)
+    assert (stored - weight).abs().max() < 0.04
+    assert_close(kernels.embed(matrix, torch.arange(outputs, dtype=torch.int32)), stored, atol=1e-5, rtol=0)
+    # Rounded with no rotation, each of the outlier's neighbours would be off by up to 0.4.
+    assert (whole - x @ stored.T - bias)[9:].std() < 50 / FORM.int8_levels
+    assert torch.equal(whole[7], bias)
+    assert whole[8].isnan().all()
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13):
+        assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
+
+
 def test_a_packed_matrix_gives_its_rows_back(kernels):
     weight = (torch.randn(1100, 37) * torch.logspace(-7, 2, 37)).to(kernels.dtype)
     matrix, ids = kernels.pack(weight), torch.tensor([0, 1099, 64, 17, 17], dtype=torch.int32)

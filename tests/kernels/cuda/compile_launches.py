@@ -41,6 +41,7 @@ class Model(NamedTuple):
     name: str
     dtype: torch.dtype
     exact: bool = False
+    int8: bool = False
 
 
 def one_layer(name: str, **changes: Any) -> ModelSpec:
@@ -61,9 +62,11 @@ MODELS = [
     Model("gpt2", torch.float16),
     Model("qwen", torch.bfloat16, exact=True),
     Model("llama-8b", torch.float32),
+    Model("llama-8b", torch.bfloat16, int8=True),
 ]
 ALL_MODELS = [
-    Model(*choice) for choice in product(SPECS, [torch.bfloat16, torch.float16, torch.float32], [False, True])
+    Model(*choice)
+    for choice in product(SPECS, [torch.bfloat16, torch.float16, torch.float32], *[[False, True]] * 2)
 ]
 
 # Sizes of 1, of multiples of 16 and of neither: Triton tells those apart unless it is asked not to.
@@ -88,7 +91,7 @@ class Shapes(NamedTuple):
 def run_steps(model: Model, chip: Chip) -> None:
     kernels, spec = CudaKernels(torch.device("meta"), model.dtype, model.exact), SPECS[model.name]
     kernels.chip = chip
-    decoder, pool = Decoder(Shapes(spec), kernels, 64), kernels.new_pool(spec.kv_shape, BLOCKS)
+    decoder, pool = Decoder(Shapes(spec), kernels, 64, model.int8), kernels.new_pool(spec.kv_shape, BLOCKS)
     for step, window in product(STEPS, (None, 17)):
         decoder.layers[0] = replace(decoder.layers[0], window=window)
         logits = decoder.forward(paged_batch(step, BLOCKS, device="meta"), pool)
