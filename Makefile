@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint gpu-check gpu-rehearse
+.PHONY: serve test lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -10,6 +10,11 @@ serve: .venv/.serve
 
 test: .venv/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Builds llama.cpp, which takes a C++ compiler and a few minutes.
+bench-peers: .venv/.serve
+	$(INSTALL) '.[peers]'
+	$(BIN)/python bench/peers.py $(MODEL)
 
 # Installs nothing: it uses .venv if there is one, or else the packages that $(PYTHON) has.
 gpu-check:

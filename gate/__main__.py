@@ -20,7 +20,7 @@ from gate.turns import turn
 
 ROOT = Path(__file__).parents[1]
 DEADLINE_SECONDS = 450
-PACKAGES = ("engine", "kernels", "weights", "tests", ".")
+PACKAGES = ("engine", "kernels", "weights", "bench", "tests", ".")
 CHECKS = ("operations", "attention", "engine")
 
 
@@ -41,7 +41,12 @@ def sections(rehearse: bool) -> dict[str, list[str]]:
         for shard in range(shards)
     }
     models = ["tiny-llama"] if rehearse else ["gpt2", "llama-1b", "llama-8b"]
-    timings = ["machine", "attention", *(f"{who} {model}" for model in models for who in ("ours", "peer"))]
+    timings = [
+        "machine",
+        "attention",
+        f"sweep {models[len(models) // 2]}",
+        *(f"{who} {model}" for model in models for who in ("ours", "peer")),
+    ]
     return checks | {name: ["-m", "gate.timings", *name.split()] for name in timings}
 
 
@@ -72,6 +77,7 @@ def main() -> int:
         "PYTHONPATH": os.pathsep.join(str(ROOT / package) for package in PACKAGES),
         "TRITON_INTERPRET": str(int(options.rehearse)),
         "GATE_LOCK": str(options.out.resolve() / "lock"),
+        "GATE_OUT": str(options.out.resolve()),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
     }

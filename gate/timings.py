@@ -3,12 +3,16 @@
 import gc
 import json
 import math
+import os
 import random
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +22,21 @@ import triton.testing
 from gate.turns import turn
 from on_triton import DEVICE, HALF, triton_kernels
 from tokenloom.core.build import build_engine
+from tokenloom.core.direct import stream_words
 from tokenloom.core.engine import Engine
 from tokenloom.core.sizing import weight_bytes
+from tokenloom.core.thread import EngineThread
 from tokenloom.decoding.drafter import Offer
 from tokenloom.model.devices import describe_device
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 from tokenloom.plan import Chunk, Outcome, Request
+from tokenloom_bench.load import Concurrency
+from tokenloom_bench.records import Target
+from tokenloom_bench.report import build_report
+from tokenloom_bench.run import Plan, run
+from tokenloom_bench.summary import Goal
+from tokenloom_bench.workloads import open_workload
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE, KVShape
 from tokenloom_weights.synthetic import CONFIGS, RandomWeights, spec_of
@@ -152,6 +164,36 @@ def ours(model: str) -> None:
             figure("peak GB", held / 1e9)
 
 
+def sweep(model: str) -> None:
+    """`tokenloom bench`'s main picture, for 16-bit and int8 weights."""
+    loads = [Concurrency(users) for users in ((1, 4, 16, 64, 128) if GPU else (2,))]
+    plan = Plan(
+        [open_workload("synthetic", *(512, REPLY) if GPU else (SHORT, REPLY))], loads, repeats=1 + GPU
+    )
+    with turn(alone=False):
+        targets = []
+        for name, quantize in (("tokenloom", "none"), ("tokenloom, int8", "int8"))[: 1 + GPU]:
+            options = Options(kv_cache_tokens=81_920 if GPU else 64, quantize=quantize)
+            engine = build_engine(RandomWeights(spec_of(model), DEVICE), triton_kernels(graphs=GPU), options)
+            targets.append(Target(name, partial(stream_words, EngineThread(engine)), model, ours=True))
+        if GPU:
+            run(replace(plan, repeats=1), targets)  # compiles
+    with turn(alone=True):
+        report = build_report(plan, run(plan, targets), Goal(), {model: describe_device(DEVICE)})
+    out = Path(os.environ["GATE_OUT"])
+    (out / "report.json").write_text(json.dumps(report))
+    for point in report["points"]:
+        assert not point["failed"], point["cautions"]
+        figure(
+            "{series}, {load}".format_map(point),
+            "{ttft_ms_p50:.1f} ms, {total_tok_s:.0f} tok/s".format_map(point),
+        )
+    if find_spec("matplotlib"):  # or else `tokenloom bench --render` draws it on another machine
+        from tokenloom_bench.files import write_report
+
+        write_report(report, out)
+
+
 @torch.no_grad()
 def peer(model: str) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -183,5 +225,7 @@ def peer(model: str) -> None:
 
 
 if __name__ == "__main__":
-    sections: dict[str, Callable[..., None]] = {f.__name__: f for f in (machine, attention, ours, peer)}
+    sections: dict[str, Callable[..., None]] = {
+        f.__name__: f for f in (machine, attention, sweep, ours, peer)
+    }
     sections[sys.argv[1]](*sys.argv[2:])

@@ -1,11 +1,13 @@
 """A run's stored form, report.json, and its rows as a table."""
 
+import json
 import os
 import platform
 from dataclasses import asdict
 from datetime import UTC, datetime
+from pathlib import Path
 
-from tokenloom_bench.records import Json, Point
+from tokenloom_bench.records import BenchError, Json, Point
 from tokenloom_bench.run import Plan
 from tokenloom_bench.summary import Goal, gains, summarise
 
@@ -35,6 +37,17 @@ def build_report(plan: Plan, points: list[Point], goal: Goal, setting: dict[str,
         "shares": {},
         "points": [row | asdict(point) for row, point in zip(rows, points, strict=True)],
     }
+
+
+def read_report(path: Path) -> Json:
+    try:
+        report = json.loads(path.read_bytes())
+        if report["version"] > VERSION:
+            raise BenchError(f"{path} is of version {report['version']}. Upgrade tokenloom to read it.")
+        table(report), findings(report), cautions(report)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BenchError(f"{path} can't be read ({error!r}). Give a report.json that --out wrote.") from error
+    return report
 
 
 def shown(value: object) -> str:

@@ -30,7 +30,7 @@ class Trial(NamedTuple):
 def trials(plan: Plan, targets: Sequence[Target], variants: Sequence[Target]) -> Iterator[list[Trial]]:
     """Those that are compared with each other come together. `variants` join only the sweeps."""
     for workload in plan.workloads:
-        sweep, session = workload.kind in ("synthetic", "file"), workload.kind == "session"
+        sweep, session = workload.sweeps, workload.kind == "session"
         for load in plan.loads if sweep else [Concurrency(1)]:
             group = []
             for target in [*targets, *variants] if sweep else targets:

@@ -92,11 +92,12 @@ def gains(rows: list[Json], points: list[Point]) -> Json:
             continue
         plain, plain_point = figures[workload, load, base]
         waits = [sum(r.pieces[0] for r in each.records if r.pieces) for each in (point, plain_point)]
-        name, top, bottom = {
+        ratios: dict[str, tuple] = {
             "cache off": ("Prefix cache, time to first tokens", *waits),
             "speculation off": ("Speculation, one user's speed", plain["user_tok_s"], row["user_tok_s"]),
             "int8": ("int8, total speed", row["total_tok_s"], plain["total_tok_s"]),
-        }[change]
+        }
+        name, top, bottom = ratios[change]
         if top and bottom:
             found[f"{name}: {workload}, {load}, {base}"] = top / bottom
     return found

@@ -21,6 +21,11 @@ class Workload:
     asks: Callable[[random.Random, int], list[Ask]]  # a sweep makes as many as it is asked for
     kind: Literal["synthetic", "file", "session", "prompts"]
 
+    @property
+    def sweeps(self) -> bool:
+        """Whether it is run at every load, or else one request at a time."""
+        return self.kind in ("synthetic", "file")
+
 
 def words(generator: random.Random, count: int) -> str:
     return "".join(f" {word}" for word in generator.choices(WORDS, k=count))
@@ -59,7 +64,7 @@ def session(generator: random.Random, result_tokens: int) -> Iterator[Ask]:
         system = "Today is Tuesday. " * (event == "system edited") + system
         tools = [tool("edit")] * (event == "tools changed") + tools
         body = {"messages": [{"role": "system", "content": system}, *history], "tools": tools}
-        yield Ask(body | {"tool_choice": "none", "max_tokens": 4, "temperature": 0}, f"{turn + 1} {event}")
+        yield Ask(body | {"tool_choice": "none", "max_tokens": 1, "temperature": 0}, f"{turn + 1} {event}")
         call = {"name": "read", "arguments": json.dumps({"path": f"part{turn}.txt"})}
         name = f"call{turn:05}"
         history = [

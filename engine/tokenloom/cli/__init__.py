@@ -4,12 +4,14 @@ import sys
 
 import typer
 
+from tokenloom.cli.bench import bench
 from tokenloom.cli.chat import chat
 from tokenloom.cli.doctor import doctor
 from tokenloom.cli.generate import generate
 from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, LoadError, RequestError
+from tokenloom_bench.records import BenchError
 
 app = typer.Typer(
     help="A transformer inference engine, written from matrix multiplications up.",
@@ -17,13 +19,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, doctor):
+for command in (serve, generate, chat, bench, doctor):
     app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="tokenloom")
-    except (LoadError, RequestError, GenerationError) as error:
+    except (LoadError, RequestError, GenerationError, BenchError) as error:
         note(f"error: {error}", "red")
         sys.exit(1)

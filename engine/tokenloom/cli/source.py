@@ -13,6 +13,8 @@ from tokenloom.errors import GenerationError, RequestError
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
 
+SILENCE_SECONDS = 600
+
 Messages = list[dict[str, str]]
 
 
@@ -42,9 +44,18 @@ def open_source(model: str, url: str | None, api_key: str | None, options: Optio
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
-    return httpx.Client(
-        base_url=api_root(url), headers=bearer(api_key), timeout=httpx.Timeout(None, connect=10)
-    )
+    try:
+        return httpx.Client(
+            base_url=(root := httpx.URL(api_root(url))),
+            headers=bearer(api_key),
+            timeout=httpx.Timeout(SILENCE_SECONDS, connect=10),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=root.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy can't reach those
+        )
+    except httpx.InvalidURL as error:
+        raise RequestError(
+            f"--url {url!r} is not an address ({error}). Give one like 127.0.0.1:8000."
+        ) from error
 
 
 def bearer(api_key: str | None) -> dict[bytes, bytes]:

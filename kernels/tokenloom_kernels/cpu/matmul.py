@@ -36,7 +36,7 @@ from tokenloom_kernels.operands import Matrix
 
 PANEL = 64  # outputs in a task
 TASK_ROWS = 16 * TILE_ROWS
-LOOKAHEAD = 32  # steps
+LOOKAHEAD = 16  # steps
 
 
 def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) -> Matrix:

@@ -125,7 +125,7 @@ def fill_tile(typing: Any, start: Any, stride: Any, rows: Any, columns: Any) -> 
 def add_scaled(
     typing: Any, out: Any, stride: Any, tile: Any, x: Any, x_stride: Any, w: Any, strips: Any
 ) -> Any:
-    """out[row, column] += tile[row, column] * x[row * x_stride] * w[column]: integers, and two fp32 scales."""
+    """out[row, column] += tile[row, column] * x[row * x_stride] * w[column], where the tile is integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         out, stride, counts, x, x_stride, w, strips = values

@@ -140,3 +140,15 @@ def test_running_out_of_memory_names_the_options_to_lower(tiny):
     kernels.new_pool = refuse
     with pytest.raises(LoadError, match="Lower --gpu-memory-fraction, --kv-cache-tokens"):
         new_engine(tiny("llama"), kernels=kernels, **SMALL)
+
+
+def test_int8_gives_the_references_tokens_alone_or_batched(tiny):
+    model, options = (
+        tiny("llama", tie_word_embeddings=True, **LIGHT),
+        SMALL | {"quantize": "int8", "prefix_cache": False},
+    )
+    reference = new_engine(model, kernels=ReferenceKernels(DEVICE, torch.float32), **options)
+    engine = new_engine(model, kernels=triton_kernels(torch.float32, exact=True), **options)
+    together = picks_of(engine, *requests())
+    assert tokens_of(together) == tokens_of(picks_of(reference, *requests()))
+    assert picks_of(engine, requests()[1]) == together[1:]
