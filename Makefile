@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint bench-peers gpu-check gpu-rehearse
+.PHONY: serve demo test lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
+
+# A model with its draft, and a pool so small that the inspector soon shows evictions.
+demo: .venv/.serve
+	$(BIN)/tokenloom serve HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-tokens 2048 $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -64,7 +64,7 @@ def session(axes: Axes, points: list[Json]) -> None:
         ]
         places = [turn + (index + 0.5) * width - 0.4 for turn in range(len(turns))]
         axes.bar(places, [1000 * wait for wait in waits], width, label=point["series"], hatch="//" * index)
-        axes.set_xticks(range(len(turns)), list(turns))
+        axes.set_xticks(range(len(turns)), [label.replace(" ", "\n") for label in turns])
     axes.set_ylabel("Time to first token, ms")
     axes.legend()
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenloom_bench.load import Concurrency, Load
-from tokenloom_bench.records import Ask, BenchError, Json, Point, Target
-from tokenloom_bench.workloads import Workload, words
+from tokenloom_bench.records import Ask, Json, Point, Target
+from tokenloom_bench.workloads import Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +67,14 @@ def add_acceptance(totals: Json, before: Json, after: Json) -> None:
             own[name] = [a + b - c for a, b, c in zip(own.get(name, zeros), now, then, strict=True)]
 
 
-def warm_up(target: Target) -> None:
-    asks = [Ask({"prompt": words(random.Random(), 8), "max_tokens": 4}) for _ in range(2)]
-    if all(errors := [record.error for record in Concurrency(2).run(target, asks, 0).records]):
-        chat = Ask({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4})
-        if Concurrency(1).run(target, [chat], 0).records[0].error:  # some servers have only the chat route
-            raise BenchError(f"{target.name} can't be measured: {errors[0]}")
+def warm_up(trial: Trial) -> None:
+    """On the start of the workload itself, so that whatever it is the first to use gets loaded."""
+    ask = trial.workload.asks(random.Random(), 1)[0]
+    run_round(
+        trial._replace(point=replace(trial.point, rounds=[], acceptance={}), load=Concurrency(1)),
+        [Ask(ask.body | {"max_tokens": 2})],
+        0,
+    )
 
 
 def run(
@@ -83,8 +85,8 @@ def run(
 ) -> list[Point]:
     groups = list(trials(plan, targets, variants))
     total, done = plan.repeats * sum(map(len, groups)), 0
-    for target in (*targets, *variants):
-        warm_up(target)
+    for trial in {(t.target.name, t.workload.name): t for group in groups for t in group}.values():
+        warm_up(trial)
     for group in groups:
         for repeat in range(plan.repeats):
             asks = group[0].workload.asks(random.Random(), plan.requests or group[0].load.requests)

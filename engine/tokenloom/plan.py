@@ -38,6 +38,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     grammar: Grammar | None = None
     score_prompt: bool = False
+    steps: "list[Step] | None" = None  # if it is traced, the engine adds to these
     prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
     # Called with each token as it is committed; True ends the reply there.
     should_stop: Callable[[int], bool] = lambda token: False
@@ -83,6 +84,20 @@ class Pick(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its log-probability
+
+
+class Step(NamedTuple):
+    """What became of a chunk, for those who watch."""
+
+    number: int
+    seconds: float
+    start: int
+    stop: int
+    blocks: tuple[int, ...]
+    decoding: bool
+    guesses: tuple[int, ...]
+    drafter: str
+    picks: tuple[Pick, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
@@ -33,6 +33,7 @@ from tokenloom_weights.spec import CheckpointError
 if TYPE_CHECKING:
     from tokenloom.text.grammar import Grammars
 
+T = TypeVar("T")
 NO_RULES = Rules()
 
 
@@ -144,6 +145,7 @@ class Service:
                     end_tokens=end_tokens,
                     grammar=new_grammar() if new_grammar else None,
                     score_prompt=prompt.scored,
+                    steps=[] if prompt.traced else None,
                     prediction=prediction,
                     should_stop=writer.write,
                 )
@@ -157,12 +159,16 @@ class Service:
     def cancel(self, job: Job) -> None:
         self._thread.cancel(job.writers)
 
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the engine's thread, and waits for it."""
+        return self._thread.call(work).result()
+
     def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
         """Erases one scope, and says how many blocks it had in memory and on disk."""
         scope = scope_of(api_key, cache_salt)
         if self._history:
             self._history.forget(scope)
-        return self._thread.call(lambda: self.engine.scheduler.forget(scope)).result()
+        return self.between_steps(lambda: self.engine.scheduler.forget(scope))
 
     def close(self) -> None:
         self._thread.close()

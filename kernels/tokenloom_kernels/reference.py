@@ -6,7 +6,7 @@ the residual stream is fp32 everywhere.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -29,11 +29,13 @@ from tokenloom_kernels.operands import (
 )
 
 ARITHMETIC_REVISION = 1  # raise it when a kernel's order of sums changes: disk caches are keyed by it
+SLAB = 2048  # outputs of a matrix that are held in fp32 at a time
 NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing to pick
 
 
 class ReferenceKernels:
     exact = False  # whether a row's bits are the same in any batch
+    strip = 1  # outputs in one step along the first dimension of a packed matrix
     self_test = False  # whether it is checked against this class before it serves
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -65,6 +67,17 @@ class ReferenceKernels:
     def unpack(self, matrix: Matrix) -> Tensor:
         """[outputs, inputs]"""
         return matrix.data
+
+    def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
+        """[stop - start, inputs] fp32, without unpacking the rest."""
+        first, last = start // self.strip, math.ceil(stop / self.strip)
+        scales = None if matrix.scales is None else matrix.scales[first:last]
+        part = Matrix(matrix.data[first:last], None, stop - first * self.strip, matrix.inputs, scales)
+        return self.unpack(part)[start % self.strip :].float()
+
+    def slabs(self, matrix: Matrix) -> Iterator[Tensor]:
+        for start in range(0, matrix.outputs, SLAB):
+            yield self.unpack_rows(matrix, start, min(start + SLAB, matrix.outputs))
 
     def block_elements(self, shape: KVShape) -> int:
         return shape.layers * shape.kv_heads * 2 * BLOCK_SIZE * shape.head_size

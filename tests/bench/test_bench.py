@@ -80,7 +80,7 @@ def test_poisson_arrivals_keep_their_times_and_no_prompt_is_sent_twice(mock):
     generator, records = random.Random(0), point.rounds[0].records
     assert records[-1].due == pytest.approx(sum(generator.expovariate(100) for _ in range(29)))
     assert all(record.pieces[0] >= FIRST and record.output_tokens == 9 for record in records)
-    assert len({body["prompt"] for body in mock.bodies}) == 62
+    assert len({body["prompt"] for body in mock.bodies}) == 61
     assert not any("speculate" in body for body in mock.bodies)
 
 

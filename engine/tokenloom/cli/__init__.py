@@ -10,6 +10,7 @@ from tokenloom.cli.doctor import doctor
 from tokenloom.cli.generate import generate
 from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
+from tokenloom.cli.trace import trace
 from tokenloom.errors import GenerationError, LoadError, RequestError
 from tokenloom_bench.records import BenchError
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, bench, doctor):
+for command in (serve, generate, chat, bench, trace, doctor):
     app.command()(command)
 
 

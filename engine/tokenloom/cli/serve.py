@@ -68,5 +68,6 @@ def serve(
         )
         gc.freeze()  # or each full collection would walk every object of torch and Numba, between two tokens
         address = f"[{host}]" if ":" in host else host
-        show_table(service.describe() | {"URL": f"http://{address}:{listener.getsockname()[1]}/v1"})
+        root = f"http://{address}:{listener.getsockname()[1]}"
+        show_table(service.describe() | {"inspector": f"{root}/", "URL": f"{root}/v1"})
         uvicorn.Server(config).run([listener])

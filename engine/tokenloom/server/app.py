@@ -11,7 +11,9 @@ from tokenloom.server.chat import ChatRequest, chat
 from tokenloom.server.completions import CompletionRequest, complete
 from tokenloom.server.errors import handle_errors
 from tokenloom.server.guard import Guard, Key
+from tokenloom.server.inspector import inspector_routes
 from tokenloom.server.responses import ResponsesRequest, respond
+from tokenloom.server.story import story_routes
 from tokenloom.server.tokens import token_routes
 from tokenloom.server.wire import Body, Json
 from tokenloom.service import Service
@@ -71,5 +73,6 @@ def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
     def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
         return messages(service, body, key)
 
-    app.include_router(token_routes(service))
+    for routes in (token_routes, inspector_routes, story_routes):
+        app.include_router(routes(service))
     return app

@@ -13,7 +13,7 @@ from tokenloom.server.options import EFFORTS, ChatFields, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json
 from tokenloom.service import Job, Service
-from tokenloom.text.conversation import Conversation, ToolCall
+from tokenloom.text.conversation import Conversation, Rules, ToolCall
 from tokenloom.text.events import Choice, Delta, Token
 from tokenloom.text.messages import member, read_messages, read_text
 
@@ -53,6 +53,14 @@ class ChatRequest(CompletionFields, ChatPrompt):
     prediction: Json = Field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def rules(self) -> Rules:
+        return read_rules(
+            self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            output=self.output(),
+            thinking_budget=self.reasoning_budget,
+        )
 
 
 def scored(token: Token) -> Json:
@@ -105,21 +113,11 @@ class ChatAdapter(CompletionAdapter):
         }
 
 
-def prepare_chat(service: Service, body: ChatRequest, key: str) -> Job:
+def chat(service: Service, body: ChatRequest, key: str) -> JobResponse:
     params = body.sampling(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
         prediction=read_text(body.prediction.get("content"), "prediction.content"),
     )
-    rules = read_rules(
-        body.tool_choice,
-        parallel=body.parallel_tool_calls,
-        output=body.output(),
-        thinking_budget=body.reasoning_budget,
-    )
-    return service.prepare([service.chat.prompt(body.conversation())], params, rules, key)
-
-
-def chat(service: Service, body: ChatRequest, key: str) -> JobResponse:
-    job = prepare_chat(service, body, key)
+    job = service.prepare([service.chat.prompt(body.conversation())], params, body.rules(), key)
     return JobResponse(service, job, ChatAdapter(service.name, job, body), body.stream)

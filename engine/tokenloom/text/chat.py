@@ -38,6 +38,7 @@ class Prompt:
     thinking: Thinking = "never"
     conversation: Conversation | None = None
     scored: bool = False  # its own tokens get log-probabilities too
+    traced: bool = False  # each of its steps is noted
 
 
 class ChatRenderer:

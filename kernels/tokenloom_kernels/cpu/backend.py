@@ -61,7 +61,7 @@ def padded(x: Tensor) -> Tensor:
 
 
 class CpuKernels(ReferenceKernels):
-    exact = True
+    exact, strip = True, FORM.strip
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)

@@ -24,9 +24,8 @@ from tokenloom_kernels.operands import (
     Scores,
     StepShape,
 )
-from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_kernels.reference import SLAB, ReferenceKernels
 
-SLAB = 4096  # outputs that are quantised at a time
 ALIGNED_OUTPUTS = 64  # cuBLAS is several times slower on a width such as GPT-2's 50,257
 
 

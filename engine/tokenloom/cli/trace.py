@@ -1,0 +1,91 @@
+"""tokenloom trace"""
+
+import json
+import math
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import httpx
+import typer
+
+from tokenloom.cli.child import child_server
+from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
+from tokenloom.cli.source import connect
+from tokenloom.cli.terminal import note, printable
+from tokenloom.errors import GenerationError, RequestError
+from tokenloom.options import DEFAULT_MODEL, Options
+
+Json = dict[str, Any]
+
+
+@with_engine_flags
+def trace(
+    options: Options,
+    prompt: Annotated[str, typer.Argument(help="A user's message.")],
+    model: Model = DEFAULT_MODEL,
+    url: Url = None,
+    api_key: ApiKey = None,
+    raw: Annotated[bool, flag("raw", "Continue the text as it is, with no chat template.")] = False,
+    max_tokens: MaxTokens = 16,
+    temperature: Temperature = 0,
+    seed: Seed = None,
+) -> None:
+    """Tell one request's story, step by step."""
+    body: Json = {"prompt": prompt} if raw else {"messages": [{"role": "user", "content": prompt}]}
+    body |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    with ExitStack() as stack:
+        if not url:
+            note(f"Loading {model}.")
+            url = stack.enter_context(child_server(model, options))["URL"]
+        client = stack.enter_context(connect(url, api_key))
+        try:
+            response = client.post(client.base_url.join("../inspect/story"), content=json.dumps(body))
+        except httpx.HTTPError as error:
+            raise GenerationError(
+                f"No answer from {client.base_url} ({error}). Is a server running there?"
+            ) from error
+    if response.status_code == 404:
+        raise RequestError(f"{client.base_url} is not a tokenloom server, so it can't be traced.")
+    if response.is_error:
+        raise RequestError(f"The server answered {response.status_code}: {response.text}")
+    print(printable("\n".join(tell(response.json()))))
+
+
+def quoted(tokens: list[Json]) -> str:
+    return " ".join(json.dumps(token["text"], ensure_ascii=False) for token in tokens)
+
+
+def tell(story: Json) -> list[str]:
+    prompt, cache, steps = story["prompt"], story["prefix_cache"], story["steps"]
+    text = b"".join(bytes.fromhex(token["bytes"]) for token in prompt).decode(errors="replace")
+    lines = ["Prompt, as the model reads it", *(f"  | {line}" for line in text.split("\n"))]
+    lines += [
+        "",
+        f"{len(prompt)} tokens",
+        "  " + "  ".join(f"{token['id']}={quoted([token])}" for token in prompt),
+    ]
+    reason = f" ({cache['miss_reason']})" * bool(cache["miss_reason"])
+    lines += [
+        "",
+        "Cache lookup",
+        f"  {cache['cached_tokens']} found, {cache['computed_tokens']} to compute{reason}",
+    ]
+    for number, step in enumerate(steps, 1):
+        count, blocks = step["stop"] - step["start"], ", ".join(map(str, step["blocks"]))
+        rows = f"{count} token{'s' * (count > 1)} from position {step['start']}"
+        lines += ["", f"Run {number}: {rows}, into block {blocks}, {step['ms']:.1f} ms"]
+        if guesses := step["guesses"]:
+            verdict = f"{step['drafter']}: {step['accepted']} of {len(guesses)} accepted"
+            lines.append(f"  guessed     {quoted(guesses)} ({verdict})")
+        if step["tokens"]:
+            chances = (f"{quoted([each])} {math.exp(each['logprob']):.0%}" for each in step["candidates"])
+            lines += [f"  candidates  {', '.join(chances)}", f"  wrote       {quoted(step['tokens'])}"]
+    reply, made = story["choices"][0]["message"]["content"] or "", story["usage"]["completion_tokens"]
+    return [
+        *lines,
+        "",
+        "Reply",
+        *(f"  | {line}" for line in reply.split("\n")),
+        "",
+        f"{made} tokens in {len(steps)} model runs",
+    ]
