@@ -12,6 +12,7 @@ from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
 from tokenloom.core.build import build_engine
 from tokenloom.core.thread import EngineThread
+from tokenloom.embedder import Embedder
 from tokenloom.errors import LoadError, RequestError
 from tokenloom.model.devices import DTYPES, choose_device, choose_dtype, describe_device, open_kernels
 from tokenloom.options import Options
@@ -49,7 +50,10 @@ class Job:
 
 
 class Service:
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], options: Options, embedding_model: str | None = None
+    ) -> None:
+        self.embedder = Embedder(embedding_model, options) if embedding_model else None
         try:
             device = choose_device(options)
             checkpoint = open_checkpoint(model)
@@ -90,7 +94,9 @@ class Service:
             "speculation": self._speculation,
             "context": f"{self.context:,} tokens",
             "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
-        } | ({"disk cache": str(disk.folder)} if (disk := self.engine.scheduler.cache.disk) else {})
+            **({"disk cache": str(disk.folder)} if (disk := self.engine.scheduler.cache.disk) else {}),
+            **({"embeddings": self.embedder.name} if self.embedder else {}),
+        }
 
     def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
         if isinstance(prompt, str):
@@ -175,6 +181,8 @@ class Service:
         if disk := self.engine.scheduler.cache.disk:
             disk.close()
         self.kernels.close()
+        if self.embedder:
+            self.embedder.close()
 
     def _load_grammars(self) -> "Grammars":
         from tokenloom.text.grammar import Grammars  # the Python API runs without llguidance

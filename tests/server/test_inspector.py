@@ -108,7 +108,7 @@ def test_tokens_split_as_typed_and_have_neighbours(open_view, gpt2):
     view.get_by_label("Text").fill(f" cat{MARKUP}")
     expect(view.locator(".pieces button").first).to_have_text("·catid 379720 63 61 74")
     press(view, "·cat")
-    expect(view.locator(".bar").first).to_contain_text("·cats")
+    expect(view.locator("[data-out=near]")).to_contain_text("·cats")
 
 
 def test_next_token_shows_the_references_chances_and_takes_a_token(open_view, gpt2, truth):
@@ -196,7 +196,7 @@ def test_each_layers_guess_is_the_references_and_looking_changes_no_reply(gpt2, 
     asked = {"prompt": SENTENCE, "max_tokens": 8, "seed": 1, "logprobs": 2}
     before, found = gpt2.ok(TEXT, **asked), gpt2.ok("/inspect/next", tokens=ids)
     chances = [
-        model.lm_head(model.transformer.ln_f(state[0, -1])).softmax(0).max()
+        model.lm_head(model.transformer.ln_f(state[0, -1])).softmax(0).max().item()
         for state in result.hidden_states[1:-1]
     ]
     assert found["layer_chances"][:-1] == pytest.approx(chances, abs=1e-3)

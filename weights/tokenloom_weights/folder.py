@@ -15,7 +15,7 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def list_files(root: Path) -> frozenset[str]:
-    paths = [*root.iterdir(), *root.glob(f"{TEMPLATE_FOLDER}/*")]
+    paths = [*root.iterdir(), *root.glob(f"{TEMPLATE_FOLDER}/*"), *root.glob("*/config.json")]
     return frozenset(path.relative_to(root).as_posix() for path in paths if path.is_file())
 
 

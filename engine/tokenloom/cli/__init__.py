@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from tokenloom.agent.events import AgentError
+from tokenloom.cli.agent import agent
 from tokenloom.cli.bench import bench
 from tokenloom.cli.chat import chat
 from tokenloom.cli.doctor import doctor
@@ -20,13 +22,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, bench, trace, doctor):
+for command in (serve, generate, chat, agent, bench, trace, doctor):
     app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="tokenloom")
-    except (LoadError, RequestError, GenerationError, BenchError) as error:
+    except (LoadError, RequestError, GenerationError, AgentError, BenchError) as error:
         note(f"error: {error}", "red")
         sys.exit(1)

@@ -38,6 +38,7 @@ def flag(name: str, text: str, *spellings: str, **more: Any) -> Any:
 Model = Annotated[str, flag("model", "A Hub id or a folder.")]
 Url = Annotated[str | None, flag("url", "Ask this OpenAI-compatible server, and load no model.")]
 ApiKey = Annotated[str | None, flag("api_key", "For the server at --url.")]
+EmbeddingModel = Annotated[str | None, flag("embedding_model", "A BERT sentence encoder, for embeddings.")]
 MaxTokens = Annotated[int | None, flag("max_tokens", "The longest reply.", min=1)]
 Temperature = Annotated[float | None, flag("temperature", "0 is greedy. By default, the model's own.")]
 Seed = Annotated[int | None, flag("seed", "The same seed gives the same reply.")]

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from tokenloom.cli.flags import flag, with_engine_flags
+from tokenloom.cli.flags import EmbeddingModel, flag, with_engine_flags
 from tokenloom.cli.terminal import note, show_table
 from tokenloom.errors import LoadError
 from tokenloom.options import DEFAULT_MODEL, Options
@@ -42,6 +42,7 @@ def serve(
     ] = DEFAULT_MODEL,
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
+    embedding_model: EmbeddingModel = None,
     api_key: Annotated[
         list[str] | None,
         flag("api_key", "Require this key. Give it several times for callers who share no cache."),
@@ -62,7 +63,7 @@ def serve(
     from tokenloom.server.app import create_app
     from tokenloom.service import Service
 
-    with closing(Service(model, options)) as service:
+    with closing(Service(model, options, embedding_model)) as service:
         config = uvicorn.Config(
             create_app(service, keys), log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS
         )

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Response
 from tokenloom.server.anthropic import MessagesRequest, messages
 from tokenloom.server.chat import ChatRequest, chat
 from tokenloom.server.completions import CompletionRequest, complete
+from tokenloom.server.embeddings import EmbeddingsRequest, embeddings
 from tokenloom.server.errors import handle_errors
 from tokenloom.server.guard import Guard, Key
 from tokenloom.server.inspector import inspector_routes
@@ -35,17 +36,23 @@ def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
         "max_model_len": service.context,
     }
 
+    cards = [card]
+    if embedder := service.embedder:
+        cards.append(
+            card | {"id": embedder.name, "max_model_len": embedder.spec.max_context, "task": "embed"}
+        )
+
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return card
+        return next((each for each in cards if each["id"] == name), card)
 
     @app.get("/v1/stats")
     async def stats() -> Json:
@@ -72,6 +79,10 @@ def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
     @app.post("/v1/messages")
     def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
         return messages(service, body, key)
+
+    @app.post("/v1/embeddings")
+    def embed(body: EmbeddingsRequest) -> Response:
+        return embeddings(service, body)
 
     for routes in (token_routes, inspector_routes, story_routes):
         app.include_router(routes(service))

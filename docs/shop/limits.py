@@ -1,0 +1,2 @@
+def most_days():
+    return 45

@@ -1,0 +1,2 @@
+def add_tax(amount):
+    return amount * 1.17

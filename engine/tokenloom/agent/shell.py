@@ -1,0 +1,50 @@
+"""Runs a command for a bounded time, keeps a bounded part of its output, and leaves no process behind."""
+
+import os
+import select
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tokenloom.agent.workspace import ToolError
+
+
+def run_command(command: str, folder: Path, seconds: float, most: int) -> str:
+    environment = {name: value for name, value in os.environ.items() if name != "TOKENLOOM_API_KEY"}
+    deadline, output, skipped = time.monotonic() + seconds, bytearray(), 0
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0) as pipe, open(writer, "wb") as sink:
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+        )
+        try:
+            while time.monotonic() < deadline:
+                status = process.poll()
+                if select.select([pipe], [], [], 0.02)[0]:
+                    output += pipe.read(65536)
+                    skipped += max(len(output) - most, 0)
+                    del output[most // 2 : max(len(output) - most // 2, 0)]  # the start and the end say most
+                elif status is not None:
+                    break
+        finally:
+            status = process.poll()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    if skipped:
+        output[most // 2 : most // 2] = b"\n[%d bytes left out]\n" % skipped
+    text = output.decode(errors="replace").strip()
+    if status is None:
+        raise ToolError(f"It was stopped after {seconds:g} seconds.\n{text}")
+    if status:
+        raise ToolError(f"It ended with status {status}.\n{text}")
+    return text or "It succeeded, and printed nothing."

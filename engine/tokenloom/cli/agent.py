@@ -1,0 +1,116 @@
+"""tokenloom agent"""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenloom.agent.client import Client
+from tokenloom.agent.context import Context
+from tokenloom.agent.events import AgentError, Json
+from tokenloom.agent.harness import GUARDED, Harness, Hook, permission
+from tokenloom.agent.loop import run_agent
+from tokenloom.agent.meaning import Meaning
+from tokenloom.agent.tools import Tools, schema_of
+from tokenloom.agent.workspace import Workspace
+from tokenloom.cli.child import child_server
+from tokenloom.cli.flags import (
+    ApiKey,
+    EmbeddingModel,
+    MaxTokens,
+    Seed,
+    Temperature,
+    Url,
+    flag,
+    with_engine_flags,
+)
+from tokenloom.cli.source import connect
+from tokenloom.cli.terminal import note
+from tokenloom.cli.transcript import Transcript
+from tokenloom.options import Options
+
+AGENT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+USUAL_CONTEXT, MOST_OUTPUT, FILES_LISTED = 8192, 6000, 40
+
+
+def confirm(name: str, arguments: Json) -> bool:
+    note(f"Allow {name} {json.dumps(arguments)}? [y/N]", "yellow")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def command_hook(command: str) -> Hook:
+    def hook(name: str, arguments: Json) -> str | None:
+        call = json.dumps({"name": name, "arguments": arguments})
+        done = subprocess.run(
+            command, shell=True, input=call, capture_output=True, text=True, errors="replace"
+        )
+        return f"The hook vetoed it. {done.stdout}{done.stderr}".strip() if done.returncode else None
+
+    return hook
+
+
+@with_engine_flags
+def agent(
+    options: Options,
+    task: Annotated[str, typer.Argument(help="What to find out or do.")],
+    folder: Annotated[Path, flag("dir", "The folder to work in.", "--dir")] = Path(),
+    model: Annotated[
+        str | None, flag("model", f"By default {AGENT_MODEL}, or with --url the server's first.")
+    ] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    embedding_model: EmbeddingModel = None,
+    allow: Annotated[list[str] | None, flag("allow", "Let edit or run go ahead without asking.")] = None,
+    hook: Annotated[
+        str | None, flag("hook", "A command that gets each call as JSON, and vetoes it by failing.")
+    ] = None,
+    max_turns: Annotated[int, flag("max_turns", "Calls to the model.", min=1)] = 12,
+    run_seconds: Annotated[float, flag("run_seconds", "The time limit of the run tool.", min=0)] = 60,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = 0,
+    seed: Seed = None,
+    as_json: Annotated[bool, flag("json", "Print each event as a line of JSON.", "--json")] = False,
+) -> None:
+    """Do a task in a folder, with tools, and show what the cache saved."""
+    allowed = " ".join(allow or ()).replace(",", " ").lower().split()
+    if unknown := set(allowed) - set(GUARDED):
+        raise AgentError(f"--allow takes edit and run, not {min(unknown)!r}. The other tools never ask.")
+    if not task.strip():
+        raise AgentError("The task is empty. Say what to find out or do.")
+    workspace = Workspace(folder)
+    instructions, files = workspace.instructions(), workspace.files()
+    listing = "\n".join(files[:FILES_LISTED]) + f"\nand {len(files) - FILES_LISTED} more" * (
+        len(files) > FILES_LISTED
+    )
+    hooks = [
+        *map(command_hook, filter(None, [hook])),
+        permission(allowed, confirm if sys.stdin.isatty() else None),
+    ]
+    sampling = {"max_tokens": max_tokens, "temperature": temperature} | (
+        {} if seed is None else {"seed": seed}
+    )
+    with ExitStack() as stack:
+        if not url:
+            note(f"Loading {model or AGENT_MODEL}. The first start also downloads it.")
+            flags = [f"--embedding-model={embedding_model}"] if embedding_model else []
+            url, model = stack.enter_context(child_server(model or AGENT_MODEL, options, *flags))["URL"], None
+        client = Client(stack.enter_context(connect(url, api_key)), model, embedding_model, sampling)
+        limit = options.max_context or client.context or USUAL_CONTEXT
+        most = max(min(limit // 2, MOST_OUTPUT), 400)  # characters, so about a sixth of the context
+        tools = [*Tools(workspace, most, run_seconds).all()]
+        tools += [Meaning(workspace, client.embed).find] if client.embedding_model else []
+        context = Context(task, instructions, listing, list(map(schema_of, tools)), limit)
+        transcript = Transcript()
+        try:
+            for event in run_agent(client, Harness(tools, hooks, most), context, max_turns):
+                if as_json:
+                    print(json.dumps({"type": f"{event.subject}_{event.phase}", **event.data}), flush=True)
+                else:
+                    transcript.show(event)
+        finally:
+            transcript.show_ledger()
+    raise typer.Exit(event.data["reason"] != "answered")

@@ -1,0 +1,63 @@
+"""A BERT encoder: the decoder's parts, with each norm after its part, and attention that looks both ways."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tokenloom.model.decoder import Decoder
+from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch
+from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.spec import Weights
+
+
+def whole_texts(texts: list[list[int]]) -> PagedBatch:
+    """Each in blocks of its own, one after another."""
+    lengths = list(map(len, texts))
+    starts = list(accumulate((-(-length // BLOCK_SIZE) for length in lengths), initial=0))
+    fields = {
+        "sizes": [sum(lengths), len(texts), 0],
+        "token_ids": [token for text in texts for token in text],
+        "positions": [at for length in lengths for at in range(length)],
+        "slots": [
+            start * BLOCK_SIZE + at
+            for start, length in zip(starts, lengths, strict=False)
+            for at in range(length)
+        ],
+        "query_starts": list(accumulate(lengths, initial=0)),
+        "lengths": lengths,
+        "table_starts": starts[:-1],
+        "block_ids": list(range(starts[-1])),
+        "output_rows": [],
+    }
+    return PagedBatch(
+        **{name: torch.tensor(values, dtype=torch.int32) for name, values in fields.items()},
+        max_queries=max(lengths),
+    )
+
+
+class Encoder:
+    def __init__(self, weights: Weights, kernels: ReferenceKernels) -> None:
+        """The kernels are fp32, since each norm's result is the next residual stream."""
+        self._parts = Decoder(weights, kernels, weights.spec.max_context)
+
+    def forward(self, texts: list[list[int]]) -> tuple[Tensor, ...]:
+        """[tokens, hidden] for each text."""
+        parts, batch = self._parts, whole_texts(texts)
+        ops, spec = parts.kernels, parts.spec
+        assert parts.positions
+        (kv,) = ops.new_pool(
+            spec.kv_shape._replace(layers=1), len(batch.block_ids)
+        ).layers  # every layer's in turn
+        x = ops.add_norm(
+            ops.embed(parts.embedding, batch.token_ids),
+            ops.embed(parts.positions, batch.positions),
+            parts.final_norm,
+        )
+        for layer in parts.layers:
+            queries = ops.rotate_and_store(ops.linear(x, layer.qkv), kv, batch, None, None)
+            mixed = ops.attention(queries, kv, batch, spec.attention_scale, causal=False, window=None)
+            x = ops.add_norm(x, ops.linear(mixed, layer.out), layer.attention_norm)
+            hidden = ops.activate(ops.linear(x, layer.up), spec.activation, gated=False)
+            x = ops.add_norm(x, ops.linear(hidden, layer.down), layer.mlp_norm)
+        return x.split(list(map(len, texts)))

@@ -1,0 +1,51 @@
+"""/v1/embeddings."""
+
+import base64
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import Response
+from pydantic import Field
+
+from tokenloom.embedder import passes
+from tokenloom.errors import RequestError
+from tokenloom.server.wire import Body, json_response
+from tokenloom.service import Service
+
+MOST_INPUTS = 2048
+
+
+class EmbeddingsRequest(Body):
+    input: str | list[int] | list[str] | list[list[int]] = Field(min_length=1)
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+def embeddings(service: Service, body: EmbeddingsRequest) -> Response:
+    if not (embedder := service.embedder):
+        raise RequestError("This server has no embedding model. Start it with --embedding-model.", "model")
+    if body.dimensions not in (None, width := embedder.spec.hidden_size):
+        raise RequestError(
+            f"This model's vectors have {width} dimensions. Leave dimensions out.", "dimensions"
+        )
+    several = isinstance(body.input, list) and not isinstance(body.input[0], int)
+    given: Any = body.input if several else [body.input]
+    if len(given) > MOST_INPUTS:
+        raise RequestError(f"input has over {MOST_INPUTS} items. Send them in several requests.", "input")
+    texts = [embedder.tokens(each, f"input[{at}]" if several else "input") for at, each in enumerate(given)]
+    vectors = [
+        vector for batch in passes(texts) for vector in service.between_steps(partial(embedder.embed, batch))
+    ]
+    packed = body.encoding_format == "base64"
+    data = [
+        {
+            "object": "embedding",
+            "index": at,
+            "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            if packed
+            else vector.tolist(),
+        }
+        for at, vector in enumerate(vectors)
+    ]
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, texts)))
+    return json_response({"object": "list", "data": data, "model": embedder.name, "usage": usage})

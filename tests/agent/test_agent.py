@@ -1,0 +1,241 @@
+"""`tokenloom agent` against a scripted server, and once against the real one."""
+
+import json
+import os
+import pty
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
+from pathlib import Path
+from subprocess import DEVNULL
+
+import psutil
+import pytest
+
+from serving import eventually, tokenloom
+from tokenloom.agent.outline import outline_of
+
+
+class Scripted(BaseHTTPRequestHandler):
+    """Says the script's next step: a text, or a call in two halves. A token is three characters."""
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.answer(200, json.dumps({"data": [{"id": "scripted", "max_model_len": self.server.stated}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if (tokens := len(json.dumps(body["messages"])) // 3) > self.server.limit:
+            return self.answer(400, "This model's maximum context length is short")
+        self.server.bodies.append(body)
+        step = "Done." if body["tool_choice"] == "none" else next(self.server.script, "Done.")
+        if isinstance(step, str):
+            deltas = [{"content": step}]
+        else:
+            text = step[1] if isinstance(step[1], str) else json.dumps(step[1])
+            parts = [{"name": step[0], "arguments": text[:4]}, {"arguments": text[4:]}]
+            deltas = [{"tool_calls": [{"index": 0, "id": "c", "function": part}]} for part in parts]
+        chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [
+            {"choices": [{"finish_reason": "stop"}]}
+        ]
+        usage = {
+            "prompt_tokens": tokens,
+            "completion_tokens": 5,
+            "prompt_tokens_details": {"cached_tokens": 7},
+        }
+        return self.answer(
+            200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in [*chunks, {"usage": usage}])
+        )
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "secret").write_text("password")
+    (folder := tmp_path / "work").mkdir()
+    (folder / "a.py").write_bytes(b"x = 1\r\ny = 2\r\n")
+    return folder
+
+
+@pytest.fixture
+def agent(folder):
+    def run(script, *flags, limit=10**6, stated=None, stdin=DEVNULL, plain=False):
+        server.script, server.bodies, server.limit, server.stated = iter(script), [], limit, stated
+        url, form = f"127.0.0.1:{server.server_port}", [] if plain else ["--json"]
+        done = tokenloom("agent", "The task.", "--dir", folder, "--url", url, *form, *flags, stdin=stdin)
+        assert "Traceback" not in done.stderr, done.stderr
+        done.events, done.bodies = (
+            [] if plain else list(map(json.loads, done.stdout.splitlines())),
+            server.bodies,
+        )
+        done.results = [event["result"] for event in done.events if event["type"] == "tool_end"]
+        return done
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield run
+        server.shutdown()
+
+
+READ, EDIT = ("read", {"path": "a.py"}), ("edit", {"path": "a.py", "old": "1\ny", "new": "3\nz"})
+
+
+def test_the_loop_reports_in_order_and_its_history_only_grows(agent, folder):
+    (folder / "AGENTS.md").write_text("Be brief.\r\n", "utf-16")
+    done = agent([READ, ("read", {"path": "./a.py"}), EDIT, READ], "--allow", "edit")
+    turn = ["turn_start", "message_start", "message_end", "tool_start", "tool_update", "tool_end", "turn_end"]
+    end = ["turn_start", "message_start", "message_update", "message_end", "turn_end", "agent_end"]
+    assert [event["type"] for event in done.events] == ["agent_start", "agent_update", *turn * 4, *end]
+    assert (done.returncode, done.events[-1]["answer"]) == (0, "Done.")
+    for before, after in pairwise(done.bodies):
+        assert (after["messages"][:-2], after["tools"]) == (before["messages"], before["tools"])
+    system, *messages = done.bodies[-1]["messages"]
+    assert system["content"].endswith("Be brief.")
+    first, again, _, changed = (message["content"] for message in messages if message["role"] == "tool")
+    assert (first, "unchanged" in again, changed) == ("x = 1\ny = 2", True, "x = 3\nz = 2")
+    assert (folder / "a.py").read_bytes() == b"x = 3\r\nz = 2\r\n"
+
+
+def test_no_path_leads_out_of_the_folder(agent, folder):
+    for name, target in (("link", "../secret"), ("up", ".."), ("dangling", "../new"), ("loop", "loop")):
+        (folder / name).symlink_to(target)
+    paths = [
+        "../secret",
+        str(folder.parent / "secret"),
+        "link",
+        "up/secret",
+        "dangling",
+        "../work2",
+        "loop/../link",
+    ]
+    calls = [(tool, {"path": path}) for tool in ("read", "outline", "list") for path in paths]
+    calls += [("edit", {"path": path, "old": "", "new": "x"}) for path in paths]
+    *refused, searched = agent(
+        [*calls, ("search", {"text": "password"})], "--allow", "edit", "--max-turns", 40
+    ).results
+    assert ["outside the folder" in result for result in refused] == [True] * len(calls)
+    assert searched.startswith("No line")
+    assert sorted(path.name for path in folder.parent.iterdir()) == ["secret", "work"]
+    (folder / "AGENTS.md").symlink_to("../secret")
+    assert "AGENTS.md can't be loaded" in agent([]).stderr
+
+
+def test_edit_and_run_need_an_answer_or_allow_and_a_hook_can_veto_anything(agent, folder):
+    script = [EDIT, ("run", {"command": "touch made"})]
+    assert all("Nobody is there" in result for result in agent(script).results)
+    vetoed = agent(
+        [READ, *script], "--allow", "edit,run", "--hook", "grep -q '\"read\"' || { echo Never; false; }"
+    )
+    assert [result.endswith("vetoed it. Never") for result in vetoed.results] == [False, True, True]
+    assert not (folder / "made").exists()
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"n\n Y \n")
+    assert "said no" in agent(script, stdin=terminal).results[0]
+    assert ((folder / "made").exists(), (folder / "a.py").read_text()) == (True, "x = 1\ny = 2\n")
+
+
+def test_failures_go_back_to_the_model(agent, folder):
+    os.mkfifo(folder / "pipe")
+    failures = {
+        "no tool": ("fly", {}),
+        "must be a JSON object": ("read", '{"path": '),
+        "that fits": ("read", {"path": 7}),
+        "no file": ("read", {"path": "pipe"}),
+        "null": ("read", {"path": "a\0"}),
+        "2 times": ("edit", {"path": "a.py", "old": " = ", "new": ""}),
+        "status 3.\nbad": ("run", {"command": "echo bad >&2; exit 3"}),
+    }
+    done = agent(failures.values(), "--allow", "edit", "--allow", "run")
+    for words, body in zip(failures, done.bodies[1:], strict=True):
+        assert words in body["messages"][-1]["content"]
+    assert done.returncode == 0
+
+
+def test_run_is_stopped_with_its_children_and_output_is_capped_and_paged(agent, folder):
+    (folder / "long").write_text("".join(f"line {n}\n" for n in range(1, 5001)))
+    flood = ("run", {"command": "sleep 600 & echo $! > pid; yes"})
+    script = [
+        flood,
+        ("search", {"text": "LINE"}),
+        ("read", {"path": "long"}),
+        ("read", {"path": "long", "line": 5000}),
+    ]
+    results = agent(script, "--allow", "run", "--run-seconds", 0.5).results
+    assert max(map(len, results)) < 4200
+    assert ("stopped after 0.5" in results[0], "were cut" in results[1], results[3]) == (
+        True,
+        True,
+        "line 5000",
+    )
+    *_, last, hint = results[2].split("\n")
+    assert f"from line {int(last.split()[1]) + 1} " in hint
+    pid = int((folder / "pid").read_text())
+    eventually(lambda: not any(p.pid == pid and p.status() != "zombie" for p in psutil.process_iter()))
+
+
+def test_repeats_and_the_turn_limit_stop_the_loop(agent):
+    repeated = agent([READ, ("list", {}), ("read", '{"path":"a.py"}')] * 9)
+    assert (repeated.returncode, repeated.events[-1]["reason"], len(repeated.bodies)) == (
+        1,
+        "repeated_calls",
+        5,
+    )
+    endless = agent([("search", {"text": str(n)}) for n in range(99)], "--max-turns", 3)
+    assert (endless.events[-1]["reason"], len(endless.bodies)) == ("turn_limit", 3)
+
+
+@pytest.mark.parametrize("stated", [1500, None])
+def test_a_full_context_is_compacted_around_the_task_whether_or_not_its_size_is_known(agent, folder, stated):
+    for number in range(8):
+        (folder / str(number)).write_text(f"{number} " * 300)
+    done = agent([("read", {"path": str(number % 8)}) for number in range(9)], limit=1500, stated=stated)
+    assert any("Compacted" in event.get("note", "") for event in done.events)
+    assert all("The task." in body["messages"][1]["content"] for body in done.bodies)
+    assert done.bodies[-1]["messages"][-1]["content"].startswith("0 0 0")
+    assert "don't fit" in agent([], limit=10).stderr
+
+
+def test_no_escape_code_reaches_the_terminal_and_the_ledger_adds_up(agent, folder):
+    (folder / "b\x1b[2J").write_text("\x1b]0;title\x07\x9b31m\rover")
+    done = agent(
+        [("list", {}), ("read", '{"path": "b\\u001b[2J"}'), ("\x1b[1m", {}), "\x1b[31mRed"], plain=True
+    )
+    assert not set("\x1b\x07\x9b") & set(done.stdout + done.stderr)
+    without = sum(len(json.dumps(body["messages"])) // 3 + 5 for body in done.bodies)
+    assert f"Work: {without - 4 * 7} tokens with the cache, and {without} without." in done.stdout
+
+
+def test_outlines_give_line_ranges():
+    code = [
+        "class A:",
+        "    def f(",
+        "        self,",
+        "    ):",
+        "        pass",
+        "",
+        "    x = 1",
+        "",
+        "def g():",
+        "    pass",
+    ]
+    assert list(outline_of("a.py", code)) == ["1-7: class A:", "2-5:     def f(", "9-10: def g():"]
+    text = ["# A", "```", "# code", "```", "## B", "b", "", "# C"]
+    assert list(outline_of("a.md", text)) == ["1-6: # A", "5-6: ## B", "8-8: # C"]
+
+
+def test_on_the_real_server_the_second_call_computes_only_what_is_new(server):
+    shop = Path(__file__).parents[2] / "docs/shop"
+    done = tokenloom(
+        "agent", "Read tax.py.", "--dir", shop, "--url", server.url, "--json", "--max-turns", 2, stdin=DEVNULL
+    )
+    first, second = (
+        event for event in map(json.loads, done.stdout.splitlines()) if event["type"] == "turn_end"
+    )
+    assert second["cached_tokens"] == first["prompt_tokens"] + first["generated_tokens"] - 1
+    assert second["miss_reason"] is None
