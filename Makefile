@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve demo test lint bench-peers gpu-check gpu-rehearse
+.PHONY: serve demo test soak lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -14,6 +14,9 @@ demo: .venv/.serve
 
 test: .venv/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+soak: .venv/.test
+	SOAK_SECONDS=600 $(BIN)/pytest tests/server/test_soak.py --capture no
 
 # Builds llama.cpp, which takes a C++ compiler and a few minutes.
 bench-peers: .venv/.serve

@@ -94,7 +94,7 @@ def grammar() -> None:
         "items": person | {"type": "object", "required": ["name", "about", "age"]},
     }
     with start() as service:
-        prompt = service.chat.prompt(Conversation((Message("user", "List nine people as JSON."),)))
+        prompt = service.chat_prompt(Conversation((Message("user", "List nine people as JSON."),)))
         both = (Rules(output=Output("schema", schema)), NO_RULES)
         print(
             "Decoding, constrained / free:",

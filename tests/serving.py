@@ -9,10 +9,11 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -60,6 +61,17 @@ class Server:
     def log(self):
         return self.log_file.read_text()
 
+    def metric(self, name, **labels):
+        """Summed over the samples that have these labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [
+            each for family in families for each in family.samples if each.name in (name, f"tokenloom_{name}")
+        ]
+        assert samples, name
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
 
@@ -85,9 +97,12 @@ def serve_here(service, **options):
     import uvicorn
 
     from tokenloom.server.app import create_app
+    from tokenloom.server.guard import Access, guard
 
     listener = socket.create_server(("127.0.0.1", 0))
-    running = uvicorn.Server(uvicorn.Config(create_app(service, **options), log_level="critical"))
+    running = uvicorn.Server(
+        uvicorn.Config(guard(create_app(service), Access(**options)), log_level="critical")
+    )
     thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
     thread.start()
     try:
@@ -113,5 +128,8 @@ def serve(*arguments, command=TOKENLOOM, **options):
             with server.http:
                 yield server
         finally:
-            process.kill()
+            family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for member in (process, *family):
+                with suppress(psutil.Error):
+                    member.kill()
             process.wait()

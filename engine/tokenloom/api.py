@@ -43,7 +43,7 @@ class LLM:
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None) -> Iterator[Delta]:
         """`chat`, a piece at a time. Dropping the iterator cancels the rest."""
-        prompt = self._service.chat.prompt(Conversation(read_messages(messages)))
+        prompt = self._service.chat_prompt(Conversation(read_messages(messages)))
         return self._run(self._service.prepare([prompt], params or SamplingParams()))
 
     def close(self) -> None:

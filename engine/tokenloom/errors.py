@@ -15,3 +15,10 @@ class RequestError(ValueError):
 
 class GenerationError(RuntimeError):
     """A request was accepted and then failed inside the engine."""
+
+
+class OverloadError(GenerationError):
+    """The queue is full. The same request may be sent again."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(f"The queue is full, at {most} requests. Try again shortly, or raise --max-queue.")

@@ -30,6 +30,8 @@ class Options:
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     max_step_tokens: int | None = None
+    max_queue: int = 1024
+    step_timeout: int = 300  # seconds
     prefix_cache: bool = True
     cache_dir: str | None = None
     cache_dir_size: str = "10GB"
@@ -45,7 +47,9 @@ class Options:
             value, flag = getattr(self, option.name), "--" + option.name.replace("_", "-")
             if get_origin(option.type) is Literal and value not in get_args(option.type):
                 raise LoadError(f"{flag} must be one of {', '.join(get_args(option.type))}, not {value!r}.")
-            if option.type == int | None and not (value is None or (isinstance(value, int) and value > 0)):
+            if option.type in (int, int | None) and not (
+                value is None or (isinstance(value, int) and value > 0)
+            ):
                 raise LoadError(f"{flag} must be a whole number of at least 1, not {value!r}.")
         if not (isinstance(self.gpu_memory_fraction, Real) and 0 < self.gpu_memory_fraction <= 1):
             raise LoadError(

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
+from tokenloom import limits
 from tokenloom.errors import RequestError
-
-MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 
 # name: (kind, lowest, highest)
 RANGES: dict[str, tuple[type, float, float]] = {
@@ -21,8 +19,8 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (Real, 0.01, 100),
     "frequency_penalty": (Real, -2, 2),
     "presence_penalty": (Real, -2, 2),
-    "n": (Integral, 1, MAX_CHOICES),
-    "logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
+    "n": (Integral, 1, limits.CHOICES),
+    "logprobs": (Integral, 0, limits.TOP_LOGPROBS),
 }
 
 
@@ -57,6 +55,9 @@ class SamplingParams:
             check_range("logit_bias", bias, Real, -100, 100)
         if not all(isinstance(text, str) for text in self.stop_strings):
             raise RequestError("stop must be a string or a list of strings.", "stop")
+        limits.require_at_most(len(self.stop_strings), limits.STOP_STRINGS, "strings", "stop")
+        longest = max(map(len, self.stop_strings), default=0)
+        limits.require_at_most(longest, limits.STOP_CHARACTERS, "characters in one string", "stop")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -115,6 +115,11 @@ class Outcome:
     finished: float
     error: str | None = None
 
+    @classmethod
+    def failed(cls, error: str) -> "Outcome":
+        """For a request whose sequence is out of reach."""
+        return cls("error", 0, 0, 0, 0, 0, 0, 0, 0, error)
+
 
 @dataclass(frozen=True, slots=True)
 class TokenEvent:

@@ -8,6 +8,7 @@ from functools import cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokenloom import limits
 from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
 from tokenloom.core.build import build_engine
@@ -20,7 +21,7 @@ from tokenloom.params import SamplingParams
 from tokenloom.plan import Request
 from tokenloom.text.account import CacheAccount
 from tokenloom.text.chat import ChatRenderer, Prompt
-from tokenloom.text.conversation import Rules
+from tokenloom.text.conversation import Conversation, Rules
 from tokenloom.text.events import Delta
 from tokenloom.text.formats import END_THINK, THINK
 from tokenloom.text.layout import layout_of
@@ -82,7 +83,13 @@ class Service:
         )
         self._grammars = cache(self._load_grammars)
         self._history = History(options.cache_ttl) if options.prefix_cache else None
-        self._thread = EngineThread(self.engine)
+        self._thread = EngineThread(self.engine, options.step_timeout)
+        self.max_queue = options.max_queue
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped for good, if it has."""
+        return self._thread.failure
 
     def describe(self) -> dict[str, str]:
         pool = self.engine.runner.pool.blocks
@@ -98,7 +105,11 @@ class Service:
             **({"embeddings": self.embedder.name} if self.embedder else {}),
         }
 
+    def chat_prompt(self, conversation: Conversation, field: str = "messages") -> Prompt:
+        return self.chat.prompt(conversation, self.context, field)
+
     def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
+        limits.require_short(len(prompt), self.context, "prompt")
         if isinstance(prompt, str):
             return Prompt(self.tokenizer.encode_prompt(prompt))
         self.check_ids(prompt, "prompt")
@@ -111,7 +122,9 @@ class Service:
         self.check_ids(list(params.logit_bias), "logit_bias")
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
-        prediction = tuple(self.tokenizer.encode(self.tokenizer.guard(params.prediction))[: self.context])
+        limits.require_at_most(len(prompts) * params.n, self.max_queue, "choices", "n")
+        expected = params.prediction[: limits.CHARACTERS_A_TOKEN * self.context]
+        prediction = tuple(self.tokenizer.encode(self.tokenizer.guard(expected))[: self.context])
         self.check_ids(prediction, "prediction")
         writers: dict[Request, ReplyWriter] = {}
         scope = scope_of(api_key, params.cache_salt)
@@ -160,14 +173,16 @@ class Service:
 
     def start(self, job: Job, emit: Callable[[Delta], None]) -> None:
         """`emit` is called on the engine's thread. Each choice's last delta has a finish."""
-        self._thread.submit(job.writers, lambda event: emit(job.writers[event.request].delta(event)))
+        self._thread.submit(
+            job.writers, lambda event: emit(job.writers[event.request].delta(event)), self.max_queue
+        )
 
     def cancel(self, job: Job) -> None:
         self._thread.cancel(job.writers)
 
     def between_steps(self, work: Callable[[], T]) -> T:
         """Runs `work` on the engine's thread, and waits for it."""
-        return self._thread.call(work).result()
+        return self._thread.call(work)
 
     def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
         """Erases one scope, and says how many blocks it had in memory and on disk."""
@@ -204,12 +219,8 @@ class Service:
                 f"{prompt.field} comes to no tokens. Give the model something to continue.", prompt.field
             )
         if length >= self.context:
-            # Agents look for the first sentence, word for word, to know that they should compact.
-            raise RequestError(
-                f"This model's maximum context length is {self.context} tokens. However, your prompt has "
-                f"{length} tokens, which leaves no room for a reply. Shorten the {prompt.field}.",
-                prompt.field,
-                "context_length_exceeded",
+            raise limits.too_long(
+                self.context, f"{length} tokens, which leaves no room for a reply", prompt.field
             )
         if max(prompt.tokens) >= self.vocab_size:  # a tokenizer can know tokens that its model doesn't
             self.check_ids(prompt.tokens, prompt.field)

@@ -59,3 +59,35 @@ def test_a_failure_ends_a_stream_with_an_error_and_the_server_lives(service, ser
         response = server.post(TEXT, **ENDLESS)
         assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert server.ok(TEXT, **ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize("limit", [{"STALL_SECONDS": 0.2}, {"MOST_UNSENT": 500}])
+def test_a_client_that_stops_reading_loses_its_request_and_stalls_nobody(service, server, monkeypatch, limit):
+    monkeypatch.setattr(replies, *limit.popitem())
+    scheduler = service.engine.scheduler
+    with server.http.stream("POST", TEXT, json=ENDLESS | {"stream": True, "logprobs": 20}):
+        (sequence,) = eventually(lambda: list(scheduler.running.values()))
+        assert server.ok(TEXT, **ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
+        eventually(lambda: not any(scheduler.cache.pool.users))
+    assert sequence.generated < 50_000
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "evil.example:8000"}, 403),
+        ({"host": "localhost.evil.example", "origin": "http://localhost.evil.example"}, 403),
+        ({"origin": "https://evil.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "localhost:8000", "origin": "http://localhost:3000"}, 403),
+        ({"host": "localhost:8000", "origin": "http://localhost:8000"}, 200),
+        ({"host": "[::1]:8000"}, 200),
+        ({"host": "Box.lan"}, 200),
+        ({"origin": "https://friend.example"}, 200),
+    ],
+)
+def test_only_allowed_sites_and_names_get_through(service, headers, status):
+    with serve_here(service, origins=["https://friend.example"], hosts=["box.lan"]) as server:
+        response = server.http.post(TEXT, json={"prompt": "Hi", "max_tokens": 1}, headers=headers)
+    assert response.status_code == status
+    assert ("access-control-allow-origin" in response.headers) == ("friend" in str(headers))

@@ -34,7 +34,7 @@ def renderer_of(model):
 
 
 def tokens_of(renderer, messages):
-    return renderer.prompt(Conversation(read_messages(messages))).tokens
+    return renderer.prompt(Conversation(read_messages(messages)), 8192).tokens
 
 
 @pytest.fixture(scope="module")

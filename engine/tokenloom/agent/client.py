@@ -97,7 +97,7 @@ class Client:
 
     @contextmanager
     def _send(self, method: str, path: str, body: Json | None = None) -> Iterator[httpx.Response]:
-        content, headers = body and json.dumps(body), {"content-type": "application/json"}
+        content, headers = json.dumps(body) if body else None, {"content-type": "application/json"}
         try:
             with self._http.stream(method, path, content=content, headers=headers) as response:
                 if response.is_error:

@@ -34,7 +34,7 @@ class Context:
             task += "\n\nYou already made these calls, whose results were dropped to save room:\n"
             task += "\n".join(self._dropped[-CALLS_RECALLED:])
         opening = [{"role": "system", "content": system}, {"role": "user", "content": task}]
-        return {"messages": [*opening, *self.history], "tools": self.tools}
+        return {"messages": [*opening, *self.history], "tools": self.tools, "parallel_tool_calls": False}
 
     def add_reply(self, reply: Reply) -> None:
         calls = [

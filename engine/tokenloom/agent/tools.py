@@ -38,7 +38,7 @@ class Tools:
 
     def read(self, path: str, line: int = 1) -> str:
         """Read a file, from a line on."""
-        lines, shown, room = self.workspace.lines(path), [], self.page - 80
+        lines, shown, room = self.workspace.lines(path), list[str](), self.page - 80
         if (first := max(line, 1)) > len(lines):
             raise ToolError(f"{path} has only {len(lines)} lines.")
         for number, text in enumerate(lines[first - 1 :], first):

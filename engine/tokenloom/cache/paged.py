@@ -12,6 +12,8 @@ from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.pool import BlockMemory, BlockPool
 from tokenloom.cache.prefix import Entry, PrefixIndex, block_key
 
+READY_BYTES = 96 << 20
+
 
 @dataclass(slots=True)
 class BlockTable:
@@ -43,7 +45,7 @@ class PagedCache:
         self.block_size, self.reuse, self.ttl, self.disk = block_size, reuse, ttl, disk
         self.index = PrefixIndex()
         self.pool = BlockPool(blocks, self._on_take)
-        self._memory, self._fingerprint = memory, fingerprint
+        self._memory, self._fingerprint, self._touched = memory, fingerprint, -1
 
     def new_table(self, scope: bytes) -> BlockTable:
         return BlockTable(scope, [block_key(self._fingerprint + scope, ())])
@@ -112,6 +114,17 @@ class PagedCache:
             self._drop_if_covered(block)
             self.pool.release(block, keep=block in self.index.entries)
         table.blocks, table.published = [], 0
+
+    def prepare_block(self) -> bool:
+        """For idle moments: spares the next prompt a fresh block's page faults. False if enough are ready."""
+        ready = min(READY_BYTES // self._memory.block_bytes, len(self.pool.free))
+        fresh = (
+            b for b in self.pool.free[-1 : -ready - 1 : -1] if b > self._touched and not self.pool.uses[b]
+        )
+        if (block := next(fresh, None)) is not None:
+            self._memory.touch_block(block)
+            self._touched = block
+        return block is not None
 
     def expire(self) -> None:
         while self.ttl is not None and self.pool.idle:

@@ -12,6 +12,9 @@ class BlockMemory(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
+    def touch_block(self, block: int) -> None:
+        """Has the system find memory for a block that has never been written."""
+
     def copy_block(self, source: int, target: int) -> None: ...
 
     def export_block(self, block: int, tokens: int) -> memoryview:

@@ -19,6 +19,8 @@ ENGINE_HELP = {
     "max_context": "Tokens in a prompt and its reply together. By default, the most that fits.",
     "kv_cache_tokens": "Size of the KV cache. By default, chosen from free memory.",
     "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
+    "max_queue": "Requests that may be running or waiting. Each choice counts.",
+    "step_timeout": "Seconds after which a step counts as hung, and the engine as failed.",
     "prefix_cache": "Reuse the keys and values of text that was seen before.",
     "cache_dir": "Keep the prefix cache in this folder too, across restarts. It holds conversation data.",
     "cache_dir_size": "The most that --cache-dir holds.",

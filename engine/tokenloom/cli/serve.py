@@ -1,11 +1,11 @@
 """tokenloom serve"""
 
-import gc
+import ipaddress
 import logging
-import signal
+import re
 import socket
-import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -15,8 +15,7 @@ from tokenloom.cli.terminal import note, show_table
 from tokenloom.errors import LoadError
 from tokenloom.options import DEFAULT_MODEL, Options
 
-# Longer than clients keep an idle connection, so that the server never closes one that is being reused.
-KEEP_ALIVE_SECONDS = 120
+ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -34,6 +33,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def read_origin(given: str) -> str:
+    """As a browser would send it."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", given.strip().lower().rstrip("/"))
+    if not ORIGIN.fullmatch(origin):
+        raise LoadError(f"--allow-origin must be * or an origin such as https://example.com, not {given!r}.")
+    return origin
+
+
 @with_engine_flags
 def serve(
     options: Options,
@@ -44,31 +51,63 @@ def serve(
     port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
     embedding_model: EmbeddingModel = None,
     api_key: Annotated[
-        list[str] | None,
-        flag("api_key", "Require this key. Give it several times for callers who share no cache."),
+        list[str] | None, flag("api_key", "Require this key. Give several for callers who share no cache.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None, flag("allow_origin", "Let this site's pages call the server.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, flag("allow_host", "Another name that the server is called by.")
+    ] = None,
+    replicas: Annotated[
+        int | None, flag("replicas", "Run so many engines on Ray Serve, one a device.", min=1)
+    ] = None,
+    ray_address: Annotated[str | None, flag("ray_address", "A Ray cluster, in place of a local Ray.")] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    keys = [key.strip() for key in api_key or ()]
+    keys, origins = [key.strip() for key in api_key or ()], list(map(read_origin, allow_origin or ()))
     if not all(keys):
         raise LoadError("--api-key is empty. Give a key, or leave the option out.")
+    if (replicas or ray_address) and not find_spec("ray"):
+        raise LoadError("Replicas need Ray Serve. In a clone, install it with: pip install '.[ray]'")
     listener = bind(host, port)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("tokenloom").setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the disk cache is written out
+    hosts = [re.sub(r"^\w+://|(:\d+)?/?$", "", name.strip().lower()) for name in (host, *(allow_host or ()))]
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        hosts.append("*" if keys else socket.gethostname().lower())
+        if not keys:
+            note(
+                f"WARNING: anyone who can reach {host} can use this server and its cache. Set --api-key.",
+                "red",
+            )
+    handler, log = logging.StreamHandler(), logging.getLogger("tokenloom")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
     note(f"Loading {model}. The first start also downloads it and compiles the kernels.")
 
-    import uvicorn
-
     from tokenloom.server.app import create_app
+    from tokenloom.server.guard import Access, guard
+    from tokenloom.server.process import Server, favour_the_engine
     from tokenloom.service import Service
 
-    with closing(Service(model, options, embedding_model)) as service:
-        config = uvicorn.Config(
-            create_app(service, keys), log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS
+    access = Access(keys, origins, hosts, options.max_queue)
+    with ExitStack() as stack:
+        if replicas or ray_address:
+            from tokenloom.replicas.cluster import start_replicas
+            from tokenloom.replicas.ingress import create_ingress
+
+            handle, table = stack.enter_context(
+                start_replicas(model, options, embedding_model, replicas or 1, ray_address)
+            )
+            server = Server(guard(create_ingress(handle), access), lambda: None)
+        else:
+            service = stack.enter_context(closing(Service(model, options, embedding_model)))
+            server, table = (
+                Server(guard(create_app(service), access), lambda: service.failure),
+                service.describe(),
+            )
+        favour_the_engine()
+        root = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        server.serve_until_stopped(
+            listener, lambda: show_table(table | {"inspector": f"{root}/", "URL": f"{root}/v1"})
         )
-        gc.freeze()  # or each full collection would walk every object of torch and Numba, between two tokens
-        address = f"[{host}]" if ":" in host else host
-        root = f"http://{address}:{listener.getsockname()[1]}"
-        show_table(service.describe() | {"inspector": f"{root}/", "URL": f"{root}/v1"})
-        uvicorn.Server(config).run([listener])

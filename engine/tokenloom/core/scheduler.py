@@ -5,6 +5,7 @@ and each step shares out one budget so that the count chases the length. A long 
 steps, a cache hit starts the count ahead, and preemption sets it back to zero.
 """
 
+import logging
 import time
 from itertools import islice
 
@@ -17,6 +18,8 @@ NO_TOKEN_MESSAGE = (
     "The model's logits were not finite, so no token could be chosen. "
     "With --dtype fp16 this is an overflow: use bf16 or fp32."
 )
+
+log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -68,7 +71,12 @@ class Scheduler:
             prompt_rows = min(chunk.outputs, max(len(chunk.tokens) - 1 - (chunk.stop - chunk.outputs), 0))
             scored = tuple(islice(rows, prompt_rows))
             sequence.scored += prompt_rows
-            kept, reason = sequence.advance(chunk, tuple(islice(rows, chunk.outputs - prompt_rows)))
+            try:
+                kept, reason = sequence.advance(chunk, tuple(islice(rows, chunk.outputs - prompt_rows)))
+            except Exception as error:  # from the request's own stop check
+                log.exception("A token could not be committed")
+                events += self.fail(chunk.request, error)
+                continue
             if reason == "error" or any(pick.token < 0 for pick in scored):
                 grammar = chunk.request.grammar
                 events += self.finish(chunk.request, "error", (grammar and grammar.error) or NO_TOKEN_MESSAGE)
@@ -83,6 +91,9 @@ class Scheduler:
         """Ends a request wherever it is, and gives its last event, or none if it has ended already."""
         sequence = self.running.get(request) or self.waiting.get(request)
         return [TokenEvent(request, (), self._end(sequence, reason, error))] if sequence else []
+
+    def fail(self, request: Request, error: Exception) -> list[TokenEvent]:
+        return self.finish(request, "error", f"The request failed with {type(error).__name__}. See the log.")
 
     def forget(self, scope: bytes) -> tuple[int, int]:
         for sequence in (*self.running.values(), *self.waiting.values()):

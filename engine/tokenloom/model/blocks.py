@@ -1,5 +1,7 @@
 """Moves whole blocks of a KV pool: within it, and to and from the host's memory. A `BlockMemory`."""
 
+import mmap
+
 import numpy as np
 import torch
 
@@ -12,6 +14,10 @@ class PoolBlocks:
         # On the CPU, through NumPy: torch would wake its own threads, to spin on the kernels' cores.
         self._host = self._bytes.numpy() if self._bytes.is_cpu else None
         self.block_bytes = self._bytes.shape[1]
+
+    def touch_block(self, block: int) -> None:
+        if self._host is not None:
+            self._host[block, :: mmap.PAGESIZE] = 0
 
     def copy_block(self, source: int, target: int) -> None:
         if self._host is None:

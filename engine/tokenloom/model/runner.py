@@ -42,6 +42,10 @@ class Runner:
         logits = logits[: shape.outputs]
         return self._read(logits, self.kernels.sample(logits, settings), draws.logprobs)
 
+    def check_device(self) -> None:
+        """After some CUDA errors every later call fails, and so does this one."""
+        torch.ones(1, device=self.kernels.device).item()
+
     def both_ways(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor]:
         """The chunks' logits from the recording for `shape`, and then operation by operation."""
         self._stage(chunks, shape, Draws())

@@ -12,7 +12,7 @@ from tokenloom.server.blocks import Block, BlockAdapter
 from tokenloom.server.openai import SamplingFields, extras
 from tokenloom.server.options import ChatFields, read_output, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Json, Many
 from tokenloom.service import Job, Service
 from tokenloom.text.conversation import Conversation, Message, ToolCall
 from tokenloom.text.events import Delta, Finish
@@ -31,8 +31,8 @@ ERROR_TYPES = {
 class MessagesPrompt(ChatFields):
     unsupported: ClassVar = dict.fromkeys(["thread", "container", "mcp_servers"], ())
 
-    messages: list[Json] = Field(min_length=1)
-    system: str | list[Json] = ""
+    messages: Many[Json] = Field(min_length=1)
+    system: str | Many[Json] = ""
     thinking: Json = Field(default_factory=dict)
 
     @property
@@ -61,7 +61,7 @@ class MessagesPrompt(ChatFields):
 
 class MessagesRequest(SamplingFields, MessagesPrompt):
     max_tokens: int | None = None
-    stop_sequences: list[str] = Field(default_factory=list)
+    stop_sequences: Many[str] = Field(default_factory=list)
     output_config: Json = Field(default_factory=dict)
     output_format: Json = Field(default_factory=dict)
     stream: bool = False
@@ -206,5 +206,5 @@ def messages(service: Service, body: MessagesRequest, key: str) -> JobResponse:
         thinking_budget=body.reasoning_budget,
     )
     params = replace(body.sampling(max_tokens=body.max_tokens), stop=body.stop_sequences, n=1)
-    job = service.prepare([service.chat.prompt(body.conversation())], params, rules, key)
+    job = service.prepare([service.chat_prompt(body.conversation())], params, rules, key)
     return JobResponse(service, job, MessagesAdapter(service.name, job), body.stream)

@@ -1,18 +1,20 @@
 """The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from tokenloom.errors import GenerationError
 from tokenloom.server.anthropic import MessagesRequest, messages
 from tokenloom.server.chat import ChatRequest, chat
 from tokenloom.server.completions import CompletionRequest, complete
 from tokenloom.server.embeddings import EmbeddingsRequest, embeddings
 from tokenloom.server.errors import handle_errors
-from tokenloom.server.guard import Guard, Key
+from tokenloom.server.guard import Key
 from tokenloom.server.inspector import inspector_routes
+from tokenloom.server.metrics import Metrics
 from tokenloom.server.responses import ResponsesRequest, respond
 from tokenloom.server.story import story_routes
 from tokenloom.server.tokens import token_routes
@@ -24,9 +26,10 @@ class Salted(Body):
     cache_salt: str = ""
 
 
-def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
+def create_app(service: Service) -> FastAPI:
+    """It expects `guard` to stand before it, here or at the replicas' ingress."""
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None)  # those pages load from other hosts
-    app.add_middleware(Guard, api_keys)
+    app.state.metrics = Metrics(service.engine)
     handle_errors(app)
     card = {
         "id": service.name,
@@ -44,7 +47,13 @@ def create_app(service: Service, api_keys: Sequence[str] = ()) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
+        if service.failure:
+            raise GenerationError(service.failure)
         return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Json:

@@ -7,11 +7,11 @@ from typing import ClassVar
 from pydantic import Field
 
 from tokenloom.errors import RequestError
-from tokenloom.params import MAX_TOP_LOGPROBS
+from tokenloom.limits import TOP_LOGPROBS
 from tokenloom.server.openai import CompletionAdapter, CompletionFields, finite, token_text
 from tokenloom.server.options import EFFORTS, ChatFields, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Json, Many
 from tokenloom.service import Job, Service
 from tokenloom.text.conversation import Conversation, Rules, ToolCall
 from tokenloom.text.events import Choice, Delta, Token
@@ -19,7 +19,7 @@ from tokenloom.text.messages import member, read_messages, read_text
 
 
 class ChatPrompt(ChatFields):
-    messages: list[Json] = Field(default_factory=list)
+    messages: Many[Json] = Field(default_factory=list)
     continue_final_message: bool = False
     reasoning_effort: str = ""
 
@@ -46,13 +46,13 @@ class ChatRequest(CompletionFields, ChatPrompt):
         **dict.fromkeys(["functions", "audio", "web_search_options"], ()),
     }
 
-    messages: list[Json]
+    messages: Many[Json]
     parallel_tool_calls: bool = True
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     prediction: Json = Field(default_factory=dict)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=TOP_LOGPROBS)
 
     def rules(self) -> Rules:
         return read_rules(
@@ -119,5 +119,5 @@ def chat(service: Service, body: ChatRequest, key: str) -> JobResponse:
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
         prediction=read_text(body.prediction.get("content"), "prediction.content"),
     )
-    job = service.prepare([service.chat.prompt(body.conversation())], params, body.rules(), key)
+    job = service.prepare([service.chat_prompt(body.conversation())], params, body.rules(), key)
     return JobResponse(service, job, ChatAdapter(service.name, job, body), body.stream)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from tokenloom.errors import RequestError
+from tokenloom.limits import require_at_most
 from tokenloom.server.openai import CompletionAdapter, CompletionFields, finite, token_text
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Json, Texts
 from tokenloom.service import Job, Service
 from tokenloom.text.conversation import Rules
 from tokenloom.text.events import Choice, Delta, Token
@@ -17,7 +18,7 @@ from tokenloom.text.events import Choice, Delta, Token
 class CompletionRequest(CompletionFields):
     unsupported: ClassVar = CompletionFields.unsupported | {"suffix": ()}
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: Texts
     max_tokens: int = 16
     logprobs: int | None = None
     echo: bool = False
@@ -90,6 +91,7 @@ def complete(service: Service, body: CompletionRequest, key: str) -> JobResponse
         raise RequestError("prompt is an empty list. Give the model something to continue.", "prompt")
     several = isinstance(body.prompt, list) and not isinstance(body.prompt[0], int)
     given: Any = body.prompt if several else [body.prompt]
+    require_at_most(len(given) * body.n, service.max_queue, "prompts times choices", "prompt")
     params = body.sampling(max_tokens=body.max_tokens or int(body.echo), logprobs=body.logprobs)
     prompts = [replace(service.raw_prompt(p), scored=body.echo and body.logprobs is not None) for p in given]
     job = service.prepare(prompts, params, Rules(output=body.output()), key)

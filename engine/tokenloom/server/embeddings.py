@@ -5,18 +5,17 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import Response
-from pydantic import Field
 
 from tokenloom.embedder import passes
 from tokenloom.errors import RequestError
-from tokenloom.server.wire import Body, json_response
+from tokenloom.server.wire import Body, Texts, json_response
 from tokenloom.service import Service
 
 MOST_INPUTS = 2048
 
 
 class EmbeddingsRequest(Body):
-    input: str | list[int] | list[str] | list[list[int]] = Field(min_length=1)
+    input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
@@ -28,6 +27,8 @@ def embeddings(service: Service, body: EmbeddingsRequest) -> Response:
         raise RequestError(
             f"This model's vectors have {width} dimensions. Leave dimensions out.", "dimensions"
         )
+    if body.input == []:
+        raise RequestError("input is an empty list. Give a text to embed.", "input")
     several = isinstance(body.input, list) and not isinstance(body.input[0], int)
     given: Any = body.input if several else [body.input]
     if len(given) > MOST_INPUTS:

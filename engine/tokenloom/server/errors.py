@@ -7,16 +7,25 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tokenloom.errors import GenerationError, RequestError
+from tokenloom.errors import GenerationError, OverloadError, RequestError
 from tokenloom.server import anthropic
 from tokenloom.server.wire import error_body, json_response
+
+CODES = {401: "invalid_api_key", 429: "queue_full"}
+HEADERS = {
+    401: {"www-authenticate": 'Basic realm="tokenloom: the password is your API key"'},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 
 
 def error_response(
     path: str, status: int, message: str, field: str | None = None, code: str | None = None
 ) -> Response:
     shape = anthropic.error_body if path.startswith("/v1/messages") else error_body
-    return json_response(shape(status, message, field, code), status)
+    response = json_response(shape(status, message, field, code or CODES.get(status)), status)
+    response.headers.update(HEADERS.get(status, {}))
+    return response
 
 
 def explain(problems: Sequence[Any]) -> RequestError:
@@ -51,6 +60,10 @@ def handle_errors(app: FastAPI) -> None:
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         return await refused(request, explain(error.errors()))
 
+    @app.exception_handler(RecursionError)
+    async def bottomless(request: Request, error: RecursionError) -> Response:
+        return await refused(request, RequestError("A schema's references go too deep. Flatten it."))
+
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}."
@@ -62,7 +75,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(GenerationError)
     async def failed(request: Request, error: GenerationError) -> Response:
-        return error_response(request.url.path, 500, str(error))
+        return error_response(request.url.path, 429 if isinstance(error, OverloadError) else 503, str(error))
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:

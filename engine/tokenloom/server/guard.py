@@ -1,17 +1,41 @@
-"""What every request passes before it reaches a route."""
+"""What every request passes before it reaches a route: where it is from, whose it is, and how large."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
+import re
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenloom import limits
+from tokenloom.errors import OverloadError
 from tokenloom.server.errors import error_response
+from tokenloom.server.journal import log_answer
+
+BODY_SECONDS = 60
+# Nobody can point one of these at this server by controlling a name in the DNS.
+SAFE_HOST = re.compile(r"([\w.-]+\.)?localhost|[\d.]+|\[[\da-f:.]+\]|")
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    api_keys: Sequence[str] = ()
+    origins: Sequence[str] = ()  # of other sites' pages that may call; * is any
+    hosts: Sequence[str] = ()  # names that the server may be called by; * is any
+    max_queue: int = 1024
+
+
+class RefusedError(Exception):
+    """A status and a message."""
 
 
 def offered_keys(headers: Headers) -> list[bytes]:
@@ -25,30 +49,98 @@ def offered_keys(headers: Headers) -> list[bytes]:
     return offered
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
-        self._app = app
-        self._keys = {hashlib.sha256(key.encode()).digest(): key for key in api_keys}
+async def read_body(headers: Headers, receive: Receive) -> bytes:
+    body, more, stated = bytearray(), True, int(headers.get("content-length", 0))
+    while more and max(stated, len(body)) <= limits.BODY_BYTES:
+        if (message := await receive())["type"] == "http.disconnect":
+            raise RefusedError(400, "The connection closed before the body ended.")
+        body += message.get("body", b"")
+        more = message.get("more_body", False)
+    if max(stated, len(body)) > limits.BODY_BYTES:
+        raise RefusedError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB. Send less.")
+    if limits.too_deep(whole := bytes(body)):
+        raise RefusedError(400, f"The body is nested more than {limits.JSON_DEPTH} deep. Flatten it.")
+    return whole
 
-    def identify(self, headers: Headers) -> str | None:
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access, self._in_flight = app, access, 0
+        self._keys = {hashlib.sha256(key.encode()).digest(): key for key in access.api_keys}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, work = MutableHeaders(scope=scope), scope["method"] == "POST"
+
+        async def send_named(message: Message) -> None:
+            # A reply from the engine brings its own id, and is logged when it ends.
+            if message["type"] == "http.response.start" and "x-request-id" not in (
+                own := MutableHeaders(scope=message)
+            ):
+                own["x-request-id"] = f"req_{secrets.token_hex(12)}"
+                log_answer(own["x-request-id"], scope["method"], scope["path"], message["status"])
+            await send(message)
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        self._in_flight += work
+        try:
+            self._check_source(headers)
+            key = "" if scope["path"] == "/health" else self._identify(headers)
+            if work and self._in_flight > self._access.max_queue:
+                raise RefusedError(429, str(OverloadError(self._access.max_queue)))
+            try:
+                body = await asyncio.wait_for(read_body(headers, receive), BODY_SECONDS)
+            except TimeoutError:
+                raise RefusedError(408, f"The body took over {BODY_SECONDS} seconds to arrive.") from None
+            unread: list[Message] = [{"type": "http.request", "body": body}]
+            headers["content-type"] = "application/json"  # `curl -d` labels its body as a form
+            await self._app({**scope, "api_key": key}, receive_again, send_named)
+        except RefusedError as refusal:
+            await error_response(scope["path"], *refusal.args)(scope, receive, send_named)
+        finally:
+            self._in_flight -= work
+        return None
+
+    def _check_source(self, headers: Headers) -> None:
+        """A page on another site can call us by our address, or by its own name once that points here."""
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        name = re.sub(r"\.?(:\d*)?$", "", host)
+        if not (SAFE_HOST.fullmatch(name) or {name, "*"} & set(self._access.hosts)):
+            raise RefusedError(
+                403, f"The Host {name!r} is not allowed. Start the server with --allow-host for it."
+            )
+        if (
+            origin is not None
+            and origin.lower().partition("://")[2] != host
+            and not {origin, "*"} & set(self._access.origins)
+        ):
+            raise RefusedError(
+                403, f"The Origin {origin!r} is not allowed. Start the server with --allow-origin for it."
+            )
+
+    def _identify(self, headers: Headers) -> str:
         """The caller's key. With none to check, everybody is one caller."""
         digests = [hashlib.sha256(offered).digest() for offered in offered_keys(headers)]
         found = [
             key for digest in digests for own, key in self._keys.items() if hmac.compare_digest(own, digest)
         ]
-        return next(iter(found), None) if self._keys else ""
+        if self._keys and not found:
+            raise RefusedError(
+                401, "The API key is missing or wrong. Send one that the server was given with --api-key."
+            )
+        return next(iter(found), "")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
-            return await self._app(scope, receive, send)
-        headers = MutableHeaders(scope=scope)
-        if (key := self.identify(headers)) is None:
-            message = "The API key is missing or wrong. Send one that the server was given with --api-key."
-            refusal = error_response(scope["path"], 401, message, code="invalid_api_key")
-            refusal.headers["www-authenticate"] = 'Basic realm="tokenloom: the password is your API key"'
-            return await refusal(scope, receive, send)
-        headers["content-type"] = "application/json"  # `curl -d` labels its body as a form
-        return await self._app({**scope, "api_key": key}, receive, send)
+
+def guard(app: FastAPI, access: Access) -> FastAPI:
+    app.add_middleware(Guard, access)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware, access.origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"]
+        )
+    return app
 
 
 async def api_key(request: Request) -> str:

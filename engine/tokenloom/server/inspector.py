@@ -16,7 +16,7 @@ from tokenloom.model import lens
 from tokenloom.server.chat import ChatPrompt
 from tokenloom.server.guard import Key
 from tokenloom.server.story import pieces
-from tokenloom.server.wire import Body, Json, json_response
+from tokenloom.server.wire import Body, Json, Many, json_response
 from tokenloom.service import Service
 from tokenloom.text.account import message_ends
 
@@ -34,7 +34,7 @@ class Text(Body):
 
 
 class Tokens(Body):
-    tokens: list[int]
+    tokens: Many[int]
     layer: int = Field(0, ge=0)
 
 
@@ -79,7 +79,7 @@ def inspector_routes(service: Service) -> APIRouter:
     @router.post("/inspect/prompt")
     def prompt(body: ChatPrompt) -> Response:
         conversation = body.conversation()
-        whole, bare = service.chat.prompt(conversation), service.chat.prompt(replace(conversation, tools=()))
+        whole, bare = service.chat_prompt(conversation), service.chat_prompt(replace(conversation, tools=()))
         system = message_ends(bare, service.tokenizer)[0] if conversation.messages[0].role == "system" else 0
         parts = {
             "system": system,

@@ -39,3 +39,9 @@ def log_request(name: str, finishes: list[Finish]) -> None:
         timings.ttft_ms,
         f", then {timings.decode_tok_s:.1f} a second" if timings.decode_tok_s else "",
     )
+
+
+def log_answer(name: str, method: str, path: str, status: int) -> None:
+    """For a request that the engine had no part in. Good GETs are left out: they are polled."""
+    if method != "GET" or status >= 400:
+        log.info("%s %s %a: %d", name, method, path[:60], status)

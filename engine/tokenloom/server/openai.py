@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tokenloom.params import SamplingParams
 from tokenloom.server.options import read_output
-from tokenloom.server.wire import Body, Json, error_body, sse
+from tokenloom.server.wire import Body, Json, Many, error_body, sse
 from tokenloom.service import Job
 from tokenloom.text.conversation import Output
 from tokenloom.text.events import (
@@ -45,8 +45,8 @@ class SamplingFields(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float = 0
     presence_penalty: float = 0
-    logit_bias: dict[int, float] = Field(default_factory=dict)
-    stop: str | list[str] = Field(default_factory=list)
+    logit_bias: dict[int, float] = Field(default_factory=dict, fail_fast=True)
+    stop: str | Many[str] = Field(default_factory=list)
     n: int = 1
     ignore_eos: bool = False
     speculate: bool = True

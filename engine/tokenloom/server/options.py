@@ -5,17 +5,19 @@ from typing import Any
 
 from pydantic import Field
 
+from tokenloom import limits
 from tokenloom.errors import RequestError
-from tokenloom.server.wire import Body, Json
+from tokenloom.server.wire import Body, Json, Many
 from tokenloom.text.conversation import Output, Rules, Tool
 from tokenloom.text.messages import member
+from tokenloom.text.schemas import require_small
 
 # Tokens of reasoning. Any other effort has no limit.
 EFFORTS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
 
 
 class ChatFields(Body):
-    tools: list[Json] = Field(default_factory=list)
+    tools: Many[Json] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: str | Json = "auto"
     chat_template_kwargs: Json = Field(default_factory=dict)
     thinking_budget: int | None = Field(None, ge=0)
@@ -34,6 +36,7 @@ def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:
     field, description = f"{field}.{schema_key}", member(tool, "description", str, field, "")
     if schema.get("type", "object") != "object":
         raise RequestError(f"{field} must be a schema of type object.", field)
+    require_small(schema, field)
     return Tool(
         name, description, schema or {"type": "object", "properties": {}}, tool.get("strict") is True, field
     )
@@ -72,5 +75,6 @@ def read_output(form: Json, field: str, strict: bool = False) -> Output | None:
             if form.get(kind) is not None:
                 form, field = member(form, kind, dict, field), f"{field}.{kind}"
             strict = member(form, "strict", bool, field, strict)
-            return Output(f"{field}.schema", member(form, "schema", dict, field), strict)
+            require_small(schema := member(form, "schema", dict, field), f"{field}.schema")
+            return Output(f"{field}.schema", schema, strict)
     raise RequestError(f"{field}.type must be text, json_object, json_schema or regex.", f"{field}.type")

@@ -1,20 +1,27 @@
-"""Carries a job's events from the engine's thread to one HTTP client, and cancels it if they hang up."""
+"""Carries a job's events from the engine's thread to one HTTP client, for as long as it goes on reading."""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.errors import GenerationError
+from tokenloom.server.errors import error_response
 from tokenloom.server.journal import log_request
+from tokenloom.server.metrics import Metrics
 from tokenloom.server.wire import Adapter, json_response
 from tokenloom.service import Job, Service
 from tokenloom.text.events import Delta, Finish, raise_if_failed
 
 KEEP_ALIVE_SECONDS = 10  # some clients give up on a silent connection
+STALL_SECONDS, MOST_UNSENT = (
+    60,
+    16_384,
+)  # a client may leave a write unread so long, or be so many deltas behind
+WRITE_BYTES, WRITE_DELTAS = 65_536, 128
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,35 +29,49 @@ STREAM_HEADERS = [
 ]
 
 
-async def follow(service: Service, job: Job, name: str) -> AsyncGenerator[list[Delta], None]:
-    """Starts the job, and yields what has arrived since the last time: at worst nothing, after a wait."""
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    arrived: deque[Delta] = deque()
-    finishes: list[Finish] = []
+class Follower:
+    """Starts a job, and gathers its deltas for the event loop."""
 
-    def emit(delta: Delta) -> None:
-        if delta.finish:  # here, since a client that has hung up is logged too
-            finishes.append(delta.finish)
-            if len(finishes) == len(job.writers):
-                log_request(name, finishes)
-        arrived.append(delta)
-        with suppress(RuntimeError):  # the loop is closed: the server has stopped
-            loop.call_soon_threadsafe(ready.set)
+    def __init__(self, service: Service, job: Job, name: str, metrics: Metrics) -> None:
+        self._service, self._job, self._name, self._metrics = service, job, name, metrics
+        self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
+        self._arrived: deque[Delta] = deque()
+        self._finishes: list[Finish] = []
+        self._last_times: dict[int, float] = {}
+        self._behind = False
+        service.start(job, self._emit)
 
-    unfinished = len(job.writers)
-    service.start(job, emit)
-    try:
+    def cancel(self) -> None:
+        if len(self._finishes) < len(self._job.writers):
+            self._service.cancel(self._job)
+
+    async def arrivals(self) -> AsyncIterator[list[Delta]]:
+        """What has arrived since the last time: at worst nothing, after a wait."""
+        unfinished = len(self._job.writers)
         while unfinished:
-            timer = loop.call_later(KEEP_ALIVE_SECONDS, ready.set)
-            await ready.wait()
-            timer.cancel()
-            ready.clear()
-            deltas = [arrived.popleft() for _ in range(len(arrived))]
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    while not self._arrived:
+                        await self._ready.wait()
+                        self._ready.clear()
+            if self._behind:
+                raise GenerationError("The reply was stopped, since it was being read too slowly.")
+            deltas = [self._arrived.popleft() for _ in range(min(len(self._arrived), WRITE_DELTAS))]
             unfinished -= sum(delta.finish is not None for delta in deltas)
             yield deltas
-    finally:
-        if unfinished:
-            service.cancel(job)
+
+    def _emit(self, delta: Delta) -> None:
+        self._metrics.observe(delta, self._last_times)
+        if delta.finish:  # here, since a client that has hung up is logged too
+            self._finishes.append(delta.finish)
+            if len(self._finishes) == len(self._job.writers):
+                log_request(self._name, self._finishes)
+        if len(self._arrived) >= MOST_UNSENT and not self._behind:
+            self._behind = True
+            self.cancel()
+        self._arrived.append(delta)
+        with suppress(RuntimeError):  # the loop is closed: the server has stopped
+            self._loop.call_soon_threadsafe(self._ready.set)
 
 
 class JobResponse(Response):
@@ -59,46 +80,71 @@ class JobResponse(Response):
         self._service, self._job, self._adapter, self._stream = service, job, adapter, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        answer = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        tasks = [asyncio.create_task(answer), asyncio.create_task(hang_up())]
+        follower = Follower(self._service, self._job, self._adapter.id, scope["app"].state.metrics)
+        answer = (
+            self._send_stream(follower, send) if self._stream else self._send_whole(follower, scope, send)
+        )
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            await until_hang_up(answer, receive)
         finally:
-            for task in tasks:
-                task.cancel()
+            follower.cancel()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _head(self, status: int, headers: list[tuple[bytes, bytes]]) -> Message:
+        return {
+            "type": "http.response.start",
+            "status": status,
+            "headers": [*headers, (b"x-request-id", self._adapter.id.encode())],
+        }
+
+    async def _send_whole(self, follower: Follower, scope: Scope, send: Send) -> None:
         collected: list[Delta] = []
-        async with aclosing(follow(self._service, self._job, self._adapter.id)) as arrivals:
-            async for deltas in arrivals:
+        try:
+            async for deltas in follower.arrivals():
                 for delta in deltas:
                     raise_if_failed(delta)
                 collected += deltas
-        await json_response(self._adapter.whole(collected))(scope, receive, send)
+            response = await asyncio.to_thread(lambda: json_response(self._adapter.whole(collected)))
+        except GenerationError as error:
+            response = error_response(scope["path"], 500, str(error))
+        await send(self._head(response.status_code, response.raw_headers))
+        await write(send, bytes(response.body), more=False)
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, follower: Follower, send: Send) -> None:
         lines: list[str] = []
-
-        async def flush(more: bool) -> None:
-            body = "".join(lines) or ": keep-alive\n\n"
-            lines.clear()
-            await send({"type": "http.response.body", "body": body.encode(), "more_body": more})
-
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await send(self._head(200, STREAM_HEADERS))
         try:
-            async with aclosing(follow(self._service, self._job, self._adapter.id)) as arrivals:
-                async for deltas in arrivals:
-                    for delta in deltas:
-                        raise_if_failed(delta)
-                        lines += self._adapter.streamed(delta)
-                    await flush(more=True)
+            async for deltas in follower.arrivals():
+                for delta in deltas:
+                    raise_if_failed(delta)
+                    lines += self._adapter.streamed(delta)
+                await write(send, "".join(lines).encode() or b": keep-alive\n\n", more=True)
+                lines.clear()
             lines += self._adapter.ending()
         except GenerationError as error:
             lines += self._adapter.failure(str(error))
-        await flush(more=False)
+        await write(send, "".join(lines).encode(), more=False)
+
+
+async def until_hang_up(answer: Coroutine[None, None, None], receive: Receive) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(answer), asyncio.create_task(hang_up())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        with suppress(TimeoutError):  # the server closes a connection whose reply is left unfinished
+            for task in done:
+                task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def write(send: Send, body: bytes, more: bool) -> None:
+    for start in range(0, max(len(body), 1), WRITE_BYTES):
+        end = start + WRITE_BYTES
+        async with asyncio.timeout(STALL_SECONDS):
+            await send(
+                {"type": "http.response.body", "body": body[start:end], "more_body": more or end < len(body)}
+            )

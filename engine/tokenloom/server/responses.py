@@ -15,7 +15,7 @@ from tokenloom.server.blocks import Block, BlockAdapter
 from tokenloom.server.openai import SamplingFields, extras
 from tokenloom.server.options import EFFORTS, ChatFields, read_output, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Json, Many
 from tokenloom.service import Service
 from tokenloom.text.conversation import Conversation, Message, Tool, ToolCall
 from tokenloom.text.events import Delta, Finish
@@ -28,7 +28,7 @@ FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "req
 class ResponsesRequest(SamplingFields, ChatFields):
     unsupported: ClassVar = dict.fromkeys(["background", "prompt", "top_logprobs"], ())
 
-    input: str | list[Json] = Field(min_length=1)
+    input: str | Many[Json] = Field(min_length=1)
     instructions: str = ""
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
@@ -205,7 +205,7 @@ def respond(service: Service, body: ResponsesRequest, key: str) -> JobResponse:
     conversation = Conversation(
         read_input(body), tuple(read_tools(body.tools)), body.template_options(budget)
     )
-    prompt = replace(service.chat.prompt(conversation), field="input")
+    prompt = service.chat_prompt(conversation, "input")
     job = service.prepare(
         [prompt], replace(body.sampling(max_tokens=body.max_output_tokens), n=1), rules, key
     )

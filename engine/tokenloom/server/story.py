@@ -14,7 +14,7 @@ from tokenloom.server.chat import ChatAdapter, ChatRequest
 from tokenloom.server.guard import Key
 from tokenloom.server.openai import finite
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json
+from tokenloom.server.wire import Json, Many
 from tokenloom.service import Job, Service
 from tokenloom.text.events import Delta
 from tokenloom_kernels.operands import BLOCK_SIZE
@@ -23,7 +23,7 @@ MOST_TOKENS, CANDIDATES, BATCHES_SHOWN = 512, 4, 16
 
 
 class StoryRequest(ChatRequest):
-    messages: list[Json] = Field(default_factory=list)
+    messages: Many[Json] = Field(default_factory=list)
     prompt: str | None = None  # raw, in place of messages
     max_tokens: int = Field(32, le=MOST_TOKENS)
 
@@ -80,7 +80,7 @@ def story_routes(service: Service) -> APIRouter:
     def story(body: StoryRequest, key: Key) -> Response:
         """A chat completion, with its prompt's tokens and what each step did for it."""
         prompt = (
-            service.chat.prompt(body.conversation())
+            service.chat_prompt(body.conversation())
             if body.prompt is None
             else service.raw_prompt(body.prompt)
         )

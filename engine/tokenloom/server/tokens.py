@@ -1,11 +1,13 @@
 """Routes that count and convert tokens, for evaluation tools and for clients that watch their context."""
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
 from tokenloom.errors import RequestError
+from tokenloom.limits import PROMPT_CHARACTERS, require_short
 from tokenloom.server.anthropic import MessagesPrompt
 from tokenloom.server.chat import ChatPrompt
-from tokenloom.server.wire import Body, Json, json_response
+from tokenloom.server.wire import Body, Json, Many, json_response
 from tokenloom.service import Service
 
 
@@ -15,7 +17,7 @@ class TokenizeRequest(ChatPrompt):
 
 
 class DetokenizeRequest(Body):
-    tokens: list[int]
+    tokens: Many[int] = Field(max_length=PROMPT_CHARACTERS)
 
 
 def token_routes(service: Service) -> APIRouter:
@@ -24,9 +26,10 @@ def token_routes(service: Service) -> APIRouter:
     @router.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
         if body.prompt is not None:
+            require_short(len(body.prompt), service.context, "prompt")
             tokens = (tokenizer.encode_prompt if body.add_special_tokens else tokenizer.encode)(body.prompt)
         elif body.messages:
-            tokens = service.chat.prompt(body.conversation()).tokens
+            tokens = service.chat_prompt(body.conversation()).tokens
         else:
             raise RequestError("Send a prompt or messages to tokenise.", "prompt")
         return json_response({"count": len(tokens), "max_model_len": service.context, "tokens": tokens})
@@ -46,6 +49,6 @@ def token_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens")
     def count_tokens(body: MessagesPrompt) -> Json:
-        return {"input_tokens": len(service.chat.prompt(body.conversation()).tokens)}
+        return {"input_tokens": len(service.chat_prompt(body.conversation()).tokens)}
 
     return router

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 from fastapi import Response
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from tokenloom.errors import RequestError
 from tokenloom.text.events import Delta
 
+T = TypeVar("T")
 Json = dict[str, Any]
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
+Texts = str | Many[int] | Many[str] | Many[Many[int]]
 
 
 class Body(BaseModel):

@@ -49,11 +49,12 @@ def message_ends(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
     """The token at which each message ends, found by looking for its words in the prompt."""
     pieces = list(map(tokenizer.piece, prompt.tokens))
     text, offsets, cursor, ends = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
+    searches = 100  # that may fail: each reads all the rest
     for message in prompt.conversation.messages if prompt.conversation else ():
         words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
         for word in (word.strip().encode(errors="replace") for word in words):
-            if (found := text.find(word, cursor)) >= 0:
-                cursor = found + len(word)
+            found = text.find(word, cursor) if searches else -1
+            cursor, searches = (found + len(word), searches) if found >= 0 else (cursor, max(searches - 1, 0))
         ends.append(bisect_right(offsets, cursor))
     return ends
 

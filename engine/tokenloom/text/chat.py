@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.text import formats
 from tokenloom.text.conversation import Conversation, Message, Tool, ToolCall
@@ -56,7 +57,9 @@ class ChatRenderer:
         self._alternates = not self._sample(Conversation((Message("user", "a"),) * 2), SUPPLIED)
         self.format = next(filter(self._writes, formats.NATIVE), SUPPLIED)
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation, context: int, field: str = "messages") -> Prompt:
+        limits.require_at_most(len(conversation.messages), limits.MESSAGES, "messages", field)
+        limits.require_short(conversation.characters, context, field)
         text = self._render(conversation, self.format)
         thinking: Thinking = "never"
         if conversation.prefill:
@@ -65,7 +68,7 @@ class ChatRenderer:
             thinking = "begun" if text.rstrip().endswith(THINK) else "optional"
         encode = self._tokenizer.encode_prompt if self._plain else self._tokenizer.encode
         drop_space = (self._plain or self._tokenizer.leading_space) and not conversation.prefill
-        return Prompt(encode(text), "messages", PLAIN_STOPS * self._plain, drop_space, thinking, conversation)
+        return Prompt(encode(text), field, PLAIN_STOPS * self._plain, drop_space, thinking, conversation)
 
     def _writes(self, form: CallFormat) -> bool:
         call = ToolCall("id", "probe", '{"a": 1}')
@@ -163,11 +166,12 @@ class ChatRenderer:
 
 def arguments_of(call: ToolCall, schemas: Json) -> Any:
     """As the grammar wrote them, however the client has spaced or ordered them since."""
-    try:
-        value = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):  # another model's broken call is still history
-        return {"input": call.arguments}
-    return in_schema_order(value, [schemas.get(call.name)], schemas.get(call.name))
+    if not limits.too_deep(call.arguments.encode(errors="replace")):
+        with suppress(ValueError):
+            return in_schema_order(
+                json.loads(call.arguments or "{}"), [schemas.get(call.name)], schemas.get(call.name)
+            )
+    return {"input": call.arguments}  # another model's broken call is still history
 
 
 def short_id(call_id: str) -> str:

@@ -41,6 +41,13 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prefill: str = ""  # the reply's own start
 
+    @property
+    def characters(self) -> int:
+        said = sum(
+            len(m.text) + len(m.reasoning) + (len(repr(m.calls)) if m.calls else 0) for m in self.messages
+        )
+        return said + len(self.prefill) + len(repr((self.tools, self.template_options)))
+
 
 @dataclass(frozen=True, slots=True)
 class Output:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tokenloom import limits
+
 Schema = Any
 Path = tuple[str | int, ...]
 
@@ -20,6 +22,18 @@ def children(schema: Schema) -> Iterator[tuple[Path, Schema]]:
             yield from (((key, index), child) for index, child in enumerate(value))
         elif key in SINGLES:
             yield (key,), value
+
+
+def require_small(schema: Schema, field: str) -> None:
+    """The grammar's compiler recurses through parts and references alike."""
+    level, depth, parts, targets = [schema], 0, 0, set()
+    while level:
+        depth, parts = depth + 1, parts + len(level)
+        targets |= {str(part["$ref"]) for part in level if isinstance(part, dict) and "$ref" in part}
+        limits.require_at_most(depth, limits.SCHEMA_DEPTH, "or more levels", field)
+        limits.require_at_most(parts, limits.SCHEMA_PARTS, "or more parts", field)
+        limits.require_at_most(len(targets), limits.SCHEMA_REFERENCES, "or more different references", field)
+        level = [child for part in level for _, child in children(part)]
 
 
 def replaced(schema: Schema, path: Path, part: Schema) -> Schema:

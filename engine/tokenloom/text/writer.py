@@ -37,7 +37,7 @@ class ReplyWriter:
 
     def delta(self, event: TokenEvent) -> Delta:
         parser, finish = self._parser, None
-        if outcome := event.outcome:
+        if (outcome := event.outcome) and not outcome.error:  # which may have been the parser's
             parser.feed(self._decoder.decode(b"", final=True))
             parser.end(cut_off=outcome.reason != "stop")
         parts, parser.parts = parser.parts, Parts()

@@ -1,0 +1,44 @@
+"""How large a request may be. Each limit is well above what real clients send, and is checked first."""
+
+import numpy as np
+
+from tokenloom.errors import RequestError
+
+BODY_BYTES = 8 << 20
+JSON_DEPTH = 96
+SCHEMA_DEPTH, SCHEMA_PARTS, SCHEMA_REFERENCES = 32, 5000, 100  # the last counts different targets
+PROMPT_CHARACTERS, CHARACTERS_A_TOKEN = (
+    500_000,
+    32,
+)  # the first, or the second times the context if that is more
+MESSAGES, TOOLS = 10_000, 512
+CHOICES, TOP_LOGPROBS = 128, 20
+STOP_STRINGS, STOP_CHARACTERS = 64, 1000
+
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def require_at_most(count: int, limit: int, what: str, field: str) -> None:
+    if count > limit:
+        raise RequestError(f"{field} has {count:,} {what}, and the limit is {limit:,}. Send fewer.", field)
+
+
+def too_deep(text: bytes) -> bool:
+    """Whether JSON is nested past the limit, found without parsing it."""
+    marks = np.frombuffer(
+        text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE), np.uint8
+    )
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return bool(np.cumsum(STEPS[marks[~in_string]], dtype=np.int32).max(initial=0) > JSON_DEPTH)
+
+
+def require_short(characters: int, context: int, field: str) -> None:
+    if characters > (limit := max(PROMPT_CHARACTERS, CHARACTERS_A_TOKEN * context)):
+        raise too_long(context, f"{characters:,} characters, and at most {limit:,} are read", field)
+
+
+def too_long(context: int, size: str, field: str) -> RequestError:
+    # Agents look for the first sentence, word for word, to know that they should compact.
+    message = f"This model's maximum context length is {context} tokens. However, your prompt has {size}."
+    return RequestError(f"{message} Shorten the {field}.", field, "context_length_exceeded")

@@ -1,0 +1,151 @@
+"""The front of the replicas. It sends each conversation to the one that holds its prefix."""
+
+import asyncio
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayError
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenloom.server.anthropic import error_body as anthropic_error
+from tokenloom.server.errors import error_response, handle_errors
+from tokenloom.server.replies import STALL_SECONDS, until_hang_up
+from tokenloom.server.wire import Json, error_body, json_response, sse
+
+ASK_SECONDS = 10
+PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "api_key")
+LOST = "The replica that had this request has failed. Send it again."
+RAW_PROMPT_START = 256  # characters or tokens
+
+
+def session_of(api_key: str, body: bytes) -> str:
+    """A hash of what a conversation keeps: its scope, and all up to its first user message."""
+    opening: Any = None
+    with suppress(ValueError, AttributeError, TypeError, KeyError):  # the replica says what is wrong with it
+        request = json.loads(body)
+        turns = request.get("messages") or request.get("input") or request.get("prompt")
+        if isinstance(turns, str) and "input" in request:
+            turns = [{"role": "user", "content": turns}]
+        if isinstance(turns[0], dict):
+            first = next((at for at, turn in enumerate(turns) if turn.get("role") == "user"), 0)
+            turns = [words(turn.get("content")) for turn in turns[: first + 1]]
+        opening = [request.get("cache_salt") or "", turns[:RAW_PROMPT_START]]
+    return hashlib.sha256(ascii([api_key, opening]).encode()).hexdigest()
+
+
+def words(content: Any) -> Any:
+    """Clients move their cache markers from part to part, and switch between a string and a list."""
+    return "\n".join(str(part.get("text")) for part in content) if isinstance(content, list) else content
+
+
+def passed_on(scope: Scope) -> Scope:
+    return {key: scope[key] for key in PASSED_ON} | {"headers": [(b"content-type", b"application/json")]}
+
+
+class Merged:
+    """Every replica's metrics, told apart by a label."""
+
+    def __init__(self, texts: dict[int, bytes]) -> None:
+        self._families: dict[str, Metric] = {}
+        for rank, text in texts.items():
+            for family in text_string_to_metric_families(text.decode()):
+                merged = self._families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                )
+                merged.samples += [
+                    each._replace(labels=each.labels | {"replica": str(rank)}) for each in family.samples
+                ]
+
+    def collect(self) -> list[Metric]:
+        return list(self._families.values())
+
+
+def create_ingress(handle: Any) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    handle_errors(app)
+
+    async def ask_all(request: Request) -> tuple[dict[int, bytes], bool]:
+        """The good answers by rank, and whether they are all that were asked for."""
+        answers = []
+        with suppress(RayError, RuntimeError, TimeoutError):  # there is no replica just now
+            asked = handle.broadcast("whole", passed_on(request.scope), await request.body())
+            answers = await asked.results_async(timeout_s=ASK_SECONDS, return_exceptions=True)
+        good = [answer for answer in answers if isinstance(answer, tuple) and answer[1][0]["status"] == 200]
+        return {rank: b"".join(part["body"] for part in parts[1:]) for rank, parts in good}, 0 < len(
+            good
+        ) == len(answers)
+
+    @app.get("/health")
+    async def health(request: Request) -> Response:
+        if count := len((await ask_all(request))[0]):
+            return json_response({"status": "ok", "replicas": count})
+        return error_response("/health", 503, "No replica is running. Ray is starting new ones.")
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(Merged((await ask_all(request))[0])), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/stats")
+    async def stats(request: Request) -> Json:
+        totals: Json = {}
+        for text in (await ask_all(request))[0].values():
+            for drafter, counts in json.loads(text)["acceptance"].items():
+                before = totals.get(drafter)
+                totals[drafter] = {
+                    name: list(map(sum, zip(own, before[name], strict=True))) if before else own
+                    for name, own in counts.items()
+                }
+        return {"acceptance": totals}
+
+    @app.delete("/v1/cache")
+    async def forget(request: Request) -> Response:
+        answers, complete = await ask_all(request)
+        if not complete:
+            return error_response(
+                "/v1/cache", 503, "Not every replica erased the scope. Check the request, and send it again."
+            )
+        counts = list(map(json.loads, answers.values()))
+        return json_response(
+            counts[0] | {key: sum(each[key] for each in counts) for key in ("memory_blocks", "disk_blocks")}
+        )
+
+    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+        body = await Request(scope, receive).body()
+        routed = handle.options(
+            method_name="stream",
+            stream=True,
+            session_id=await asyncio.to_thread(session_of, scope["api_key"], body),
+        )
+        messages = routed.remote(passed_on(scope), body)
+        try:
+            await until_hang_up(relay(messages, scope, receive, send), receive)
+        finally:
+            messages.cancel()
+
+    app.router.default = forward
+    return app
+
+
+async def relay(messages: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    head: Message | None = None
+    try:
+        async for message in messages:
+            head = head or message
+            async with asyncio.timeout(STALL_SECONDS):
+                await send(message)
+    except RayError:
+        if head is None:
+            await error_response(scope["path"], 503, LOST)(scope, receive, send)
+        elif b"event-stream" in dict(head["headers"]).get(b"content-type", b""):
+            error = (
+                anthropic_error(500, LOST)
+                if scope["path"] == "/v1/messages"
+                else {"type": "error", "message": LOST, **error_body(500, LOST)}
+            )
+            await send({"type": "http.response.body", "body": f"event: error\n{sse(error)}".encode()})

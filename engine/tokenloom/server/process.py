@@ -1,0 +1,54 @@
+"""The life of a serving process: its socket, its log, signals, and what it does when its engine fails."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+# Longer than clients keep an idle connection, so that the server never closes one that is being reused.
+KEEP_ALIVE_SECONDS = 120
+FAILING_SECONDS = 2  # for errors to be sent, and for /health to be seen failing
+SWITCH_SECONDS = 0.0005
+
+log = logging.getLogger(__name__)
+
+
+def favour_the_engine() -> None:
+    gc.freeze()  # or each full collection would walk every object of torch and Numba, between two tokens
+    # A step takes the interpreter lock back many times. Beside a busy thread, each wait is 5 ms by default.
+    sys.setswitchinterval(SWITCH_SECONDS)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, failure: Callable[[], str | None]) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS))
+        self._failure = failure
+
+    def serve_until_stopped(self, listener: socket.socket, announce: Callable[[], None]) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):  # from before the announcement until the process ends
+            signal.signal(number, self.handle_exit)
+        announce()
+        threading.Thread(target=self._exit_on_failure, daemon=True).start()
+        self.run([listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = True
+        os.write(sys.stderr.fileno(), b"Finishing the requests in flight. Signal again to stop at once.\n")
+
+    def _exit_on_failure(self) -> None:
+        while not (failure := self._failure()):
+            time.sleep(0.2)
+        log.error(failure)
+        time.sleep(FAILING_SECONDS)
+        os._exit(1)  # a hung thread would block an orderly exit
