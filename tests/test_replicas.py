@@ -60,8 +60,7 @@ def test_sessions_reuse_nearly_as_much_as_on_one_server_and_hear_the_same(server
     with serve(model, "--device", "cpu") as single:
         (spread, told), (one, wanted) = sessions(server), sessions(single)
     assert (told, spread >= 0.9 * one) == (wanted, True)
-    assert server.log.count("prompt tokens (") <= 48
-    eventually(lambda: server.log.count("prompt tokens (") == 48)
+    eventually(lambda: server.log.count("prompt tokens (") == 48, 20)
 
 
 def test_the_guard_errors_the_page_and_erasing_work_across_the_hop(server):

@@ -6,7 +6,7 @@ from tokenloom.errors import RequestError
 
 BODY_BYTES = 8 << 20
 JSON_DEPTH = 96
-SCHEMA_DEPTH, SCHEMA_PARTS, SCHEMA_REFERENCES = 32, 5000, 100  # the last counts different targets
+SCHEMA_DEPTH, SCHEMA_PARTS = 32, 5000
 PROMPT_CHARACTERS, CHARACTERS_A_TOKEN = (
     500_000,
     32,

@@ -1,16 +1,18 @@
 """Each limit at ten times its size, on a server whose memory is capped, with a deadline on each answer."""
 
-import json
 import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import product
 
 import httpx
 import psutil
 import pytest
 import schemathesis
-from hypothesis import settings
+from hypothesis import given, settings
+from hypothesis.errors import Unsatisfiable
+from schemathesis.core.control import SkipTest
 
 from serving import CHAT, TEXT, eventually, function, serve, user
 from tokenloom import limits
@@ -73,7 +75,7 @@ OVER = {
     ),
     "schema levels": (CHAT, lambda: formed(nested(limits.SCHEMA_DEPTH, lambda v: {"items": v})), "levels"),
     "schema parts": (CHAT, lambda: formed({"anyOf": [{}] * 10 * limits.SCHEMA_PARTS}), "parts"),
-    "references": (CHAT, lambda: formed(chain(10 * limits.SCHEMA_REFERENCES)), "references"),
+    "required": (CHAT, lambda: formed({"required": ["a"] * 10 * limits.SCHEMA_PARTS}), "parts"),
     "prompt": (TEXT, lambda: {"prompt": LONG}, "characters"),
     "chat": (CHAT, lambda: {"messages": user(LONG)}, "maximum context length is 15000 tokens"),
     "input": ("/v1/responses", lambda: {"input": LONG}, "characters"),
@@ -118,12 +120,34 @@ def test_requests_just_inside_the_limits_are_served(server):
         == QUEUE
     )
     server.ok(CHAT, **formed(nested(limits.SCHEMA_DEPTH - 1, lambda v: {"properties": {"a": v}})))
-    server.ok(CHAT, **formed(chain(limits.SCHEMA_REFERENCES)))
-    assert server.post(CHAT, **formed(chain(limits.SCHEMA_REFERENCES, 23))).status_code in (200, 400)
+    for links, depth in ((limits.SCHEMA_PARTS - 1, 0), (100, 23)):  # either overflows an ordinary stack
+        server.ok(CHAT, **formed(chain(links, depth)))
     call = {"id": "1", "function": {"name": "f", "arguments": "[" * 900 + "]" * 900}}
     server.ok(
         CHAT, messages=[{"role": "assistant", "content": '\\"[' * 200, "tool_calls": [call]}], max_tokens=1
     )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [f"value {n}" for n in range(50_000)]},
+        {"const": "ab" * 200_000},
+        {"type": "string", "pattern": "(" * 5000 + "a" + ")" * 5000},
+        {"type": "string", "pattern": "((a{999}){999}){999}"},
+        {"type": "string", "pattern": "a?" * 100_000},
+        {"type": "array", "minItems": 10**9},
+        {"type": "string", "minLength": 10**9},
+        {"type": "object", "properties": {f"p{n}": {} for n in range(4900)}},
+        {"type": "object", "required": [f"p{n}" for n in range(4900)]},
+        {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]},
+        {"type": "number", "minimum": 1e-300, "maximum": 1e300, "multipleOf": 1e-7},
+        {"$ref": "#"},
+    ],
+)
+def test_a_costly_schema_within_the_limits_gets_an_answer_and_the_server_lives(server, schema):
+    server.post(CHAT, **formed(schema) | {"max_tokens": 8})
+    server.ok(CHAT, **HELLO)
 
 
 def test_a_huge_or_deep_body_is_refused_and_a_stated_size_before_any_is_sent(server):
@@ -157,14 +181,17 @@ def test_a_full_queue_answers_429_and_then_recovers(server, n):
     server.ok(CHAT, **HELLO)
 
 
-@pytest.fixture(scope="module")
-def document(tiny):
+def test_no_request_made_from_the_openapi_document_gets_a_500(tiny):
     with serve(tiny("llama", max_position_embeddings=128), "--device", "cpu") as running:
-        yield schemathesis.openapi.from_url(f"{running.url}/openapi.json")
+        document = schemathesis.openapi.from_url(f"{running.url}/openapi.json")
+        operations = [found.ok() for found in document.get_all_operations()]
+        assert len(operations) > 15
+        for operation, mode in product(operations, schemathesis.GenerationMode):
 
+            @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 20)))
+            @given(operation.as_strategy(generation_mode=mode))
+            def send(case):
+                assert case.call().status_code < 500, running.log[-2000:]
 
-@schemathesis.pytest.from_fixture("document").parametrize()
-@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 25)))
-def test_no_request_made_from_the_openapi_document_gets_a_500(case):
-    response = case.call()
-    assert response.status_code < 500, json.dumps(case.body, default=repr)
+            with suppress(Unsatisfiable, SkipTest):  # some routes take nothing that could be wrong
+                send()

@@ -110,9 +110,7 @@ def test_every_good_request_gives_what_it_gives_alone_and_nothing_leaks():
         totals = {
             name: server.metric(f"{name}_total") for name in ("preemptions", "speculation_accepted_tokens")
         }
-        print(
-            f"\n{dict(sum(counts, Counter()))}, {totals}, MB by quarter: {list(map(round, megabytes))}"
-        )
+        print(f"\n{dict(sum(counts, Counter()))}, {totals}, MB by quarter: {list(map(round, megabytes))}")
         assert all(totals.values())
         assert server.metric("requests_running") == server.metric("requests_waiting") == 0
         assert megabytes[3] < megabytes[1] + 20

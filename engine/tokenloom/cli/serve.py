@@ -1,7 +1,6 @@
 """tokenloom serve"""
 
 import ipaddress
-import logging
 import re
 import socket
 from contextlib import ExitStack, closing
@@ -79,27 +78,23 @@ def serve(
                 f"WARNING: anyone who can reach {host} can use this server and its cache. Set --api-key.",
                 "red",
             )
-    handler, log = logging.StreamHandler(), logging.getLogger("tokenloom")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
     note(f"Loading {model}. The first start also downloads it and compiles the kernels.")
 
     from tokenloom.server.app import create_app
     from tokenloom.server.guard import Access, guard
-    from tokenloom.server.process import Server, favour_the_engine
+    from tokenloom.server.process import Server, favour_the_engine, log_to_stderr
     from tokenloom.service import Service
 
+    log_to_stderr()
     access = Access(keys, origins, hosts, options.max_queue)
     with ExitStack() as stack:
         if replicas or ray_address:
             from tokenloom.replicas.cluster import start_replicas
-            from tokenloom.replicas.ingress import create_ingress
 
-            handle, table = stack.enter_context(
+            ingress, table = stack.enter_context(
                 start_replicas(model, options, embedding_model, replicas or 1, ray_address)
             )
-            server = Server(guard(create_ingress(handle), access), lambda: None)
+            server = Server(guard(ingress, access), lambda: None)
         else:
             service = stack.enter_context(closing(Service(model, options, embedding_model)))
             server, table = (

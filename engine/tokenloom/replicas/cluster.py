@@ -13,15 +13,16 @@ from tokenloom.options import Options
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 HEALTH_SECONDS = 2
+TURNED_OFF = ("RAY_USAGE_STATS_ENABLED", "RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX", "RAY_SERVE_LOG_TO_STDERR")
 
 
 @contextmanager
 def start_replicas(
     model: str, options: Options, embedding_model: str | None, count: int, address: str | None
 ) -> Iterator[tuple[Any, dict[str, str]]]:
-    """A handle to them, and a description."""
+    """The app that stands before them, and a description."""
     # Ray reads these as it is imported. Without the second it turns 127.0.0.1 into the LAN's address.
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(dict.fromkeys(TURNED_OFF, "0"))
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.pop("TOKENLOOM_API_KEY", None)
@@ -29,6 +30,7 @@ def start_replicas(
     from ray import serve
     from ray.serve.config import RequestRouterConfig
 
+    from tokenloom.replicas.ingress import create_ingress
     from tokenloom.replicas.replica import Replica
     from tokenloom_kernels.cpu.team import usable_cores
 
@@ -61,9 +63,7 @@ def start_replicas(
             Replica,
             num_replicas=count,
             ray_actor_options={"num_gpus": int(gpu), "num_cpus": 0 if gpu else each},
-            max_ongoing_requests=max(
-                options.max_queue // count, 1
-            ),  # past this a conversation goes elsewhere
+            max_ongoing_requests=2 * options.max_queue + 64,  # never reached: it would hold up /health too
             request_router_config=RequestRouterConfig(request_router_class=ROUTER),
             health_check_period_s=HEALTH_SECONDS,
         )
@@ -74,7 +74,7 @@ def start_replicas(
         serve.start(proxy_location="Disabled", logging_config=quiet)
         stack.callback(serve.delete, name)
         handle = serve.run(
-            deployment.bind(model, options, embedding_model),
+            deployment.bind(model, options, embedding_model, -(-options.max_queue // count), not address),
             name=name,
             route_prefix=None,
             logging_config=quiet,
@@ -82,7 +82,10 @@ def start_replicas(
         tables = handle.broadcast("describe").results()
         if refusal := next((table for table in tables if isinstance(table, str)), None):
             raise LoadError(refusal)
-        yield handle, tables[0] | {"replicas": f"{count}, on {address or 'a local Ray'}"}
+        yield (
+            create_ingress(handle, count),
+            tables[0] | {"replicas": f"{count}, on {address or 'a local Ray'}"},
+        )
 
 
 def share_of_cores(nodes: list[dict], count: int) -> int:

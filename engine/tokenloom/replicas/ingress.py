@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from tokenloom.server.errors import error_response, handle_errors
 from tokenloom.server.replies import STALL_SECONDS, until_hang_up
 from tokenloom.server.wire import Json, error_body, json_response, sse
 
-ASK_SECONDS = 10
+ASK_SECONDS, TRIES_A_REPLICA = 10, 8
 PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "api_key")
 LOST = "The replica that had this request has failed. Send it again."
 RAW_PROMPT_START = 256  # characters or tokens
@@ -66,7 +67,7 @@ class Merged:
         return list(self._families.values())
 
 
-def create_ingress(handle: Any) -> FastAPI:
+def create_ingress(handle: Any, count: int) -> FastAPI:
     app = FastAPI(openapi_url=None)
     handle_errors(app)
 
@@ -83,8 +84,8 @@ def create_ingress(handle: Any) -> FastAPI:
 
     @app.get("/health")
     async def health(request: Request) -> Response:
-        if count := len((await ask_all(request))[0]):
-            return json_response({"status": "ok", "replicas": count})
+        if running := len((await ask_all(request))[0]):
+            return json_response({"status": "ok", "replicas": running})
         return error_response("/health", 503, "No replica is running. Ray is starting new ones.")
 
     @app.get("/metrics")
@@ -115,24 +116,30 @@ def create_ingress(handle: Any) -> FastAPI:
             counts[0] | {key: sum(each[key] for each in counts) for key in ("memory_blocks", "disk_blocks")}
         )
 
+    async def answer(scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        """If its own replica is full, a session goes by other names, always in the same order."""
+        session, said = await asyncio.to_thread(session_of, scope["api_key"], body), None
+        for tries_left in reversed(range(TRIES_A_REPLICA * count)):
+            routed = handle.options(method_name="stream", stream=True, session_id=f"{session}-{tries_left}")
+            messages = routed.remote(passed_on(scope), body, insist=not tries_left)
+            try:
+                async for said in messages:
+                    yield said
+            finally:
+                messages.cancel()
+            if said:
+                return
+
     async def forward(scope: Scope, receive: Receive, send: Send) -> None:
-        body = await Request(scope, receive).body()
-        routed = handle.options(
-            method_name="stream",
-            stream=True,
-            session_id=await asyncio.to_thread(session_of, scope["api_key"], body),
+        await until_hang_up(
+            relay(answer(scope, await Request(scope, receive).body()), scope, receive, send), receive
         )
-        messages = routed.remote(passed_on(scope), body)
-        try:
-            await until_hang_up(relay(messages, scope, receive, send), receive)
-        finally:
-            messages.cancel()
 
     app.router.default = forward
     return app
 
 
-async def relay(messages: Any, scope: Scope, receive: Receive, send: Send) -> None:
+async def relay(messages: AsyncGenerator[Message, None], scope: Scope, receive: Receive, send: Send) -> None:
     head: Message | None = None
     try:
         async for message in messages:
@@ -149,3 +156,5 @@ async def relay(messages: Any, scope: Scope, receive: Receive, send: Send) -> No
                 else {"type": "error", "message": LOST, **error_body(500, LOST)}
             )
             await send({"type": "http.response.body", "body": f"event: error\n{sse(error)}".encode()})
+    finally:
+        await messages.aclose()

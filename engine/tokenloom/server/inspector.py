@@ -48,7 +48,8 @@ def inspector_routes(service: Service) -> APIRouter:
     remembered = lru_cache(2)(lambda key, tokens: lens.look(decoder, list(tokens)))
 
     def look(key: str, tokens: list[int]) -> lens.Look:
-        if not 0 < len(tokens) <= (most := min(lens.MOST_TOKENS, service.context)):
+        most = min(lens.MOST_TOKENS, service.context)
+        if not 0 < len(tokens) <= most:
             raise RequestError(
                 f"This view takes 1 to {most} tokens, not {len(tokens)}. Change the text.", "tokens"
             )

@@ -22,6 +22,14 @@ SWITCH_SECONDS = 0.0005
 log = logging.getLogger(__name__)
 
 
+def log_to_stderr() -> None:
+    handler, ours = logging.StreamHandler(sys.__stderr__), logging.getLogger("tokenloom")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+
+
 def favour_the_engine() -> None:
     gc.freeze()  # or each full collection would walk every object of torch and Numba, between two tokens
     # A step takes the interpreter lock back many times. Beside a busy thread, each wait is 5 ms by default.

@@ -6,7 +6,9 @@ other control token is barred, so a constrained reply can't end its turn early o
 
 import json
 import re
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
@@ -27,6 +29,8 @@ ONE_FORM = {
 }
 LOOSE = ONE_FORM | {"lenient": True, "coerce_one_of": True}
 MOST_REPAIRS = 8  # parts of one schema that are loosened before all of it is
+STACK_BYTES = 128 << 20  # it takes about 5 kB for each part on a path, and the parts are limited
+SIZING_A_STACK = threading.Lock()
 LIMITS = LLParserLimits(verbose_errors=False)
 CHECKING = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
@@ -48,6 +52,18 @@ class Vocabulary:
         if isinstance(text, bytes):
             raise TypeError("which tells llguidance to send whole characters")
         return self._tokenizer.encode_within(text, self._tags)
+
+
+def on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    """llguidance recurses along a schema's references, and to overflow the stack would end the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with SIZING_A_STACK:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def json_rule(schema: Schema, options: dict[str, object]) -> str:
@@ -73,7 +89,7 @@ class Grammars:
 
     def compile(self, layout: Layout, prompt_length: int, scope: bytes) -> Callable[[], Constraint]:
         """A maker of constraints, one for each choice."""
-        matcher = self._matcher(well_formed(self._lark(layout, scope)), scope)
+        matcher = on_a_deep_stack(lambda: self._matcher(well_formed(self._lark(layout, scope)), scope))
         if matcher.is_error():
             field = layout.rules.output.field if layout.rules.output else "tools"
             raise RequestError(

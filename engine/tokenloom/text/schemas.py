@@ -25,14 +25,15 @@ def children(schema: Schema) -> Iterator[tuple[Path, Schema]]:
 
 
 def require_small(schema: Schema, field: str) -> None:
-    """The grammar's compiler recurses through parts and references alike."""
-    level, depth, parts, targets = [schema], 0, 0, set()
+    level, depth, parts = [schema], 0, 0
     while level:
-        depth, parts = depth + 1, parts + len(level)
-        targets |= {str(part["$ref"]) for part in level if isinstance(part, dict) and "$ref" in part}
+        required = (part.get("required") for part in level if isinstance(part, dict))
+        depth, parts = (
+            depth + 1,
+            parts + len(level) + sum(len(names) for names in required if isinstance(names, list)),
+        )
         limits.require_at_most(depth, limits.SCHEMA_DEPTH, "or more levels", field)
         limits.require_at_most(parts, limits.SCHEMA_PARTS, "or more parts", field)
-        limits.require_at_most(len(targets), limits.SCHEMA_REFERENCES, "or more different references", field)
         level = [child for part in level for _, child in children(part)]
 
 
