@@ -187,7 +187,7 @@ def test_the_second_call_of_a_round_trip_finds_the_first_cached(open_view, serve
     for name in ("Start", "Next step", "Next step"):
         press(view, name)
     assert '"name": "add"' in view.locator(".text .cached").last.inner_text()
-    assert "tool_response" in view.locator(".text .computed").last.inner_text()
+    assert "The tool returned" in view.locator(".text .computed").last.inner_text()
 
 
 @torch.no_grad()

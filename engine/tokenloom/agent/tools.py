@@ -38,11 +38,12 @@ class Tools:
 
     def read(self, path: str, line: int = 1) -> str:
         """Read a file, from a line on."""
-        lines, shown, room = self.workspace.lines(path), list[str](), self.page - 80
-        if (first := max(line, 1)) > len(lines):
-            raise ToolError(f"{path} has only {len(lines)} lines.")
+        lines, shown, room = self.workspace.lines(path), list[str](), self.page - 120
+        first = line if 0 < line <= len(lines) else 1
+        if first != line:
+            shown.append(f"[There is no line {line}. This is the start.]")
         for number, text in enumerate(lines[first - 1 :], first):
-            if shown and len(text) > room:
+            if number > first and len(text) > room:
                 return "\n".join([*shown, f"[{len(lines)} lines in all. Read from line {number} for more.]"])
             shown.append(text if len(text) <= room else text[:room] + " [cut]")
             room -= len(text) + 1

@@ -20,7 +20,7 @@ from tokenloom.errors import LoadError
 from tokenloom.model.blocks import PoolBlocks
 from tokenloom.model.checks import require_kernels, require_recordings
 from tokenloom.model.decoder import Decoder
-from tokenloom.model.devices import free_memory, reserved_memory
+from tokenloom.model.devices import free_memory, reserved_memory, return_freed_memory
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
@@ -42,6 +42,7 @@ def build_engine(
             "The GPU ran out of memory while starting. Lower --gpu-memory-fraction, --kv-cache-tokens, "
             "--max-context or --max-step-tokens, or choose a smaller model."
         ) from error
+    return_freed_memory()
     cache = build_cache(runner, weights.fingerprint, options)
     sampler, draft_model = Sampler(), None
     if draft is not None:

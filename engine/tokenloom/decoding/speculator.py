@@ -51,6 +51,8 @@ class Speculator:
         rows, self._drafting = len(plan.chunks), 0.0
         if self.model:
             self.model.begin_step()
+        elif not self.drafters:
+            return plan
         chunks = [chunk for chunk in plan.chunks if chunk.request.params.speculate and self._room(chunk)]
         # Nobody's first token waits for a guess.
         if chunks and rows < self.most_rows and all(chunk.decoding for chunk in plan.chunks):
@@ -59,8 +61,8 @@ class Speculator:
                 began = time.perf_counter()
                 offers |= self._draft(self.model, chunks, offers, rows, reserve)
                 self._drafting = time.perf_counter() - began
-            counts, _, _ = self._choose(offers, rows, self._drafting)
-            if counts:
+            offers = {request: offer for request, offer in offers.items() if offer.tokens}
+            if offers and (counts := self._choose(offers, rows, self._drafting)[0]):
                 plan = replace(plan, chunks=[with_guesses(c, offers, counts, reserve) for c in plan.chunks])
         self._began = time.perf_counter()
         return plan

@@ -1,5 +1,6 @@
 """Chooses the back end for this machine, and says how much memory it has to work in."""
 
+import ctypes
 import logging
 import platform
 import re
@@ -64,6 +65,12 @@ def open_kernels(options: Options, device: torch.device, dtype: torch.dtype) -> 
 
 def reserved_memory(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def return_freed_memory() -> None:
+    """Loading frees hundreds of megabytes between small things that stay, and glibc would keep them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def free_memory(device: torch.device, options: Options) -> int:

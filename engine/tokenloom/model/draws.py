@@ -41,7 +41,8 @@ class Draws:
         edit_starts = np.zeros(len(self) + 1, np.int32)
         for row, (tokens, _, _) in self.edits.items():
             edit_starts[row + 1 :] += len(tokens)
-        tokens, penalties, shifts = map(np.concatenate, zip(NO_EDITS, *self.edits.values(), strict=True))
+        joined = map(np.concatenate, zip(*self.edits.values(), strict=True))
+        tokens, penalties, shifts = joined if self.edits else NO_EDITS
         return {
             "temperatures": np.array(self.temperatures, np.float32),
             "top_ks": np.array(self.top_ks, np.int32),

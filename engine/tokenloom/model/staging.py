@@ -48,7 +48,7 @@ class Staging:
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # on the CPU, the same memory
         self._words = self._host.numpy()
-        self._end = 0
+        self._end, self._layout = 0, [0]
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def batch(self, shape: StepShape) -> PagedBatch:
@@ -93,20 +93,29 @@ class Staging:
             self._words[start + len(values) : self._end] = padding
 
     def write_draws(self, draws: Draws) -> SampleBatch:
-        return SampleBatch(**{name: self._append(array) for name, array in draws.arrays().items()})
+        arrays = draws.arrays()
+        layout = [self._end, *(array.size for array in arrays.values())]
+        *starts, end = accumulate(map(aligned, layout))
+        if end > len(self._words):  # penalties on a great many tokens travel alone
+            return SampleBatch(
+                **{name: torch.tensor(a, device=self._device.device) for name, a in arrays.items()}
+            )
+        for start, array in zip(starts, arrays.values(), strict=True):
+            if array.size:
+                self._words[start : start + array.size] = array.view(np.int32).ravel()
+        if layout != self._layout:  # it seldom does, and making views takes longer than all the rest
+            views = map(self._view, starts, arrays.values())
+            self._layout, self._settings = layout, SampleBatch(**dict(zip(arrays, views, strict=True)))
+        self._end = end
+        return self._settings
 
     def send(self) -> None:
         if self._sent is not None:
             self._device[: self._end].copy_(self._host[: self._end], non_blocking=True)
             self._sent.record()
 
-    def _append(self, array: NDArray) -> Tensor:
-        start = aligned(self._end)
-        if start + array.size > len(self._words):  # penalties on a great many tokens travel alone
-            return torch.tensor(array, device=self._device.device)
-        self._end = start + array.size
-        self._words[start : self._end] = array.view(np.int32).ravel()
-        view = self._device[start : self._end]
+    def _view(self, start: int, array: NDArray) -> Tensor:
+        view = self._device[start : start + array.size]
         if array.dtype == np.float32:
             view = view.view(torch.float32)
         return view if array.ndim == 1 else view.view(array.shape)

@@ -110,8 +110,12 @@ class ChatRenderer:
                 result = formats.supplied_result(
                     PLAIN_TURN.sub("> ", message.text) if self._plain else message.text
                 )
-                earlier = written.pop().text + "\n" if before and before.role == "tool" else ""
-                message = Message("user", earlier + result)
+                earlier = (
+                    written.pop().text.removesuffix(formats.AFTER_RESULTS) + "\n"
+                    if before and before.role == "tool"
+                    else ""
+                )
+                message = Message("user", earlier + result + formats.AFTER_RESULTS)
             elif message.calls:
                 calls = SUPPLIED.write((call.name, arguments_of(call, schemas)) for call in message.calls)
                 message = replace(message, text=message.text + calls, calls=())

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
-from tokenloom.cache.prefix import shared_length
 from tokenloom.text.formats import END_THINK, THINK
 
 OVERRUN = 8  # tokens past its budget within which a thought is cut: it may be in a tag or a character
@@ -38,7 +37,8 @@ class Constraint:
     ) -> None:
         self._matcher, self._end_tokens, self._limit = matcher, end_tokens, limit
         self._start = self._committed = prompt_length
-        self._guessed: list[int] = []  # the matcher has read these too
+        self._branch: LLMatcher | None = None
+        self._guessed: list[int] = []  # what the branch has read beyond the matcher
 
     @property
     def error(self) -> str | None:
@@ -47,24 +47,16 @@ class Constraint:
         return f"The reply's grammar failed ({self._matcher.get_error()[:200]}). Simplify the schema."
 
     def allows(self, tokens: list[int], guessed: Sequence[int]) -> int:
-        matcher, new = self._matcher, tokens[self._committed :]
+        self._catch_up(tokens)
         ending = next((at for at, token in enumerate(guessed) if token in self._end_tokens), len(guessed))
-        wanted = [*new, *guessed[:ending]]
-        if (kept := shared_length(self._guessed, wanted)) < len(self._guessed):
-            matcher.rollback(len(self._guessed) - kept)
-        if kept < len(new):
-            matcher.consume_tokens(new[kept:])
-            kept = len(new)
-        if kept < len(wanted):
-            kept += matcher.try_consume_tokens(wanted[kept:])
-        self._committed, self._guessed = len(tokens), wanted[len(new) : kept]
-        return len(self._guessed)
+        return self._matcher.validate_tokens(list(guessed[:ending])) if ending else 0
 
     def mask(self, tokens: list[int], guessed: Sequence[int]) -> bytes | None:
-        if self.allows(tokens, guessed) < len(guessed):
+        self._catch_up(tokens)
+        if (matcher := self._after(guessed) if guessed else self._matcher) is None:
             return None  # this row comes after a guess that can't be accepted
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():  # it would allow the end token, which looks like a clean stop
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():  # it would allow the end token, which looks like a clean stop
             return bytes(len(mask))
         if self._limit and self._limit.near(len(tokens) + len(guessed) - self._start):  # noqa: SIM102
             if (token := self._limit.forced([*tokens[self._start :], *guessed])) is not None:
@@ -72,5 +64,20 @@ class Constraint:
         return mask
 
     def forced(self, tokens: list[int]) -> list[int]:
-        self.allows(tokens, ())
+        self._catch_up(tokens)
         return self._matcher.compute_ff_tokens()
+
+    def _catch_up(self, tokens: list[int]) -> None:
+        new, self._committed = tokens[self._committed :], len(tokens)
+        if new:
+            self._matcher.consume_tokens(new)
+            self._branch = None
+
+    def _after(self, guessed: Sequence[int]) -> LLMatcher | None:
+        """On a copy: after a rollback, llguidance may give a mask from the path that it left."""
+        if self._branch is None or list(guessed[: len(self._guessed)]) != self._guessed:
+            self._branch, self._guessed = self._matcher.deep_copy(), []
+        rest = list(guessed[len(self._guessed) :])
+        if rest and self._end_tokens.isdisjoint(rest):
+            self._guessed += rest[: self._branch.try_consume_tokens(rest)]
+        return self._branch if len(self._guessed) == len(guessed) else None

@@ -62,10 +62,15 @@ INSTRUCTIONS = """You have access to the following tools:
 
 To call tools, reply in this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Each result comes back in <tool_response> tags. Use it to answer in plain text."""
-SUPPLIED_TAG = re.compile(r"<(?=\s*/?\s*tool(s|_call|_response)\b)", re.IGNORECASE)
+When you have a tool's result, use it to answer in plain text."""
+AFTER_RESULTS = "\nNow reply to the user's request in a plain sentence, or call another tool if you must."
+SUPPLIED_TAG = re.compile(r"<(?=\s*/?\s*tool(s|_call)\b)", re.IGNORECASE)
 
 
 def supplied_result(text: str) -> str:
-    """These tags are plain text to the tokenizer, so any in the result itself are broken with a backslash."""
-    return "<tool_response>\n" + SUPPLIED_TAG.sub(r"<\\", text) + "\n</tool_response>"
+    """In a fence that it can't close. Small models answer a result in tags with a copy of the tags.
+
+    The call's tags are plain text to the tokenizer, so any in the result are broken with a backslash.
+    """
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"The tool returned:\n{fence}\n" + SUPPLIED_TAG.sub(r"<\\", text) + f"\n{fence}"

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from tokenloom.errors import RequestError
 from tokenloom.text.constraint import Constraint, ThoughtLimit
 from tokenloom.text.conversation import Output
-from tokenloom.text.formats import END_THINK, THINK, CallFormat, to_json
+from tokenloom.text.formats import END_THINK, SUPPLIED, THINK, CallFormat, to_json
 from tokenloom.text.layout import Layout
 from tokenloom.text.schemas import Path, Schema, children, close_objects, replaced
 from tokenloom.text.tokenizer import Tokenizer, well_formed
@@ -121,6 +121,8 @@ class Grammars:
         if layout.free_text and form and not layout.tools:
             anywhere = "(?s:.*)" if form.tagged else ""
             rules["NO_CALL"] = f"TEXT & ~/{anywhere}{regex_to_lark(re.escape(form.trigger))}(?s:.*)/"
+            if form is SUPPLIED:  # kept from its own tag, a small model writes one that is a letter off
+                rules["NO_CALL"] += r" & ~/(?s:.*)<(?i:tool)(?s:.*)/"
             answers.append("NO_CALL")
         elif layout.free_text:
             answers.append("TEXT")

@@ -233,7 +233,7 @@ class CpuKernels(ReferenceKernels):
         return self._issue(arguments, out)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        return sampling.sample(logits.float(), batch)
+        return sampling.sample(logits if logits.dtype == torch.float32 else logits.float(), batch)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
         return sampling.score(logits.float(), tokens, count)

@@ -33,7 +33,7 @@ def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
                 (z - z[best]) / np.float32(temperature), top_k, top_p, min_p, batch.noise_keys[row].numpy()
             )
         picks.append(best)
-    return torch.tensor(picks, dtype=torch.int32)
+    return torch.from_numpy(np.array(picks, np.int32))
 
 
 def edited(raw: Row, batch: SampleBatch, edits: slice) -> Row:
