@@ -7,10 +7,8 @@ from tokenloom.errors import RequestError
 BODY_BYTES = 8 << 20
 JSON_DEPTH = 96
 SCHEMA_DEPTH, SCHEMA_PARTS = 32, 5000
-PROMPT_CHARACTERS, CHARACTERS_A_TOKEN = (
-    500_000,
-    32,
-)  # the first, or the second times the context if that is more
+PROMPT_CHARACTERS = 500_000
+CHARACTERS_A_TOKEN = 32  # times the context is the prompt's limit, where that is more
 MESSAGES, TOOLS = 10_000, 512
 CHOICES, TOP_LOGPROBS = 128, 20
 STOP_STRINGS, STOP_CHARACTERS = 64, 1000

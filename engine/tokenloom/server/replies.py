@@ -17,10 +17,8 @@ from tokenloom.service import Job, Service
 from tokenloom.text.events import Delta, Finish, raise_if_failed
 
 KEEP_ALIVE_SECONDS = 10  # some clients give up on a silent connection
-STALL_SECONDS, MOST_UNSENT = (
-    60,
-    16_384,
-)  # a client may leave a write unread so long, or be so many deltas behind
+STALL_SECONDS = 60  # a client may leave a write unread so long
+MOST_UNSENT = 16_384  # or be so many deltas behind
 WRITE_BYTES, WRITE_DELTAS = 65_536, 128
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
