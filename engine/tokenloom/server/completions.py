@@ -57,9 +57,8 @@ class TextAdapter(CompletionAdapter):
             end = replace(end, reason="length", outcome=replace(end.outcome, generated_tokens=0))
             delta = replace(delta, text="", tokens=(), finish=end)
         prompt = self._to_echo.pop(delta.choice, [])
-        first = tuple(
-            Token(token, self._tokenizer.piece(token)) for token in prompt[:1]
-        )  # nothing predicts it
+        # Nothing predicts the first token, so it has no score.
+        first = tuple(Token(token, self._tokenizer.piece(token)) for token in prompt[:1])
         return replace(
             delta,
             text=self._tokenizer.decode(prompt) + delta.text,
