@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -98,11 +99,13 @@ def test_a_draft_that_is_the_target_is_always_right_whoever_had_its_blocks_befor
 
 def test_the_draft_reads_nothing_before_the_first_token(tiny, monkeypatch):
     engine = new_engine(tiny("llama"), speculate=4, draft=tiny("llama"), max_step_tokens=16)
-    monkeypatch.setattr(engine.speculator.model.runner, "run", lambda *_: 1 / 0)
+    runner = engine.speculator.model.runner
+    monkeypatch.setattr(runner, "run", Mock(wraps=runner.run))
     engine.scheduler.add(request(random_tokens(33, seed=0)))
     assert [len(engine.step()) for _ in range(3)] == [0, 0, 1]
-    with pytest.raises(ZeroDivisionError):
-        engine.step()
+    runner.run.assert_not_called()
+    engine.step()
+    runner.run.assert_called()
 
 
 def test_a_stop_inside_an_accepted_run_ends_the_reply_there(tiny, replies):

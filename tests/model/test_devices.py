@@ -59,4 +59,4 @@ def test_the_reference_kernels_need_no_compiler(card, monkeypatch):
 def test_the_doctor_checks_every_operation_here():
     done = tokenloom("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" ok\n") == 9
+    assert done.stdout.count(" ok\n") == 10

@@ -14,10 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenloom.server.anthropic import error_body as anthropic_error
 from tokenloom.server.errors import error_response, handle_errors
 from tokenloom.server.replies import STALL_SECONDS, until_hang_up
-from tokenloom.server.wire import Json, error_body, json_response, sse
+from tokenloom.server.wire import Json, anthropic_error_body, error_body, json_response, sse
 
 ASK_SECONDS, TRIES_A_REPLICA = 10, 8
 PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "api_key")
@@ -151,7 +150,7 @@ async def relay(messages: AsyncGenerator[Message, None], scope: Scope, receive: 
             await error_response(scope["path"], 503, LOST)(scope, receive, send)
         elif b"event-stream" in dict(head["headers"]).get(b"content-type", b""):
             error = (
-                anthropic_error(500, LOST)
+                anthropic_error_body(500, LOST)
                 if scope["path"] == "/v1/messages"
                 else {"type": "error", "message": LOST, **error_body(500, LOST)}
             )

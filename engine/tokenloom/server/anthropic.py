@@ -12,20 +12,13 @@ from tokenloom.server.blocks import Block, BlockAdapter
 from tokenloom.server.openai import SamplingFields, extras
 from tokenloom.server.options import ChatFields, read_output, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
-from tokenloom.server.wire import Json, Many
+from tokenloom.server.wire import Json, Many, anthropic_error_body
 from tokenloom.service import Job, Service
 from tokenloom.text.conversation import Conversation, Message, ToolCall
 from tokenloom.text.events import Delta, Finish
 from tokenloom.text.messages import member, read_part, read_role, read_text
 
 BILLING_HEADER = "x-anthropic-billing-header"  # it changes with each request, and would spoil every cache hit
-ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
 
 
 class MessagesPrompt(ChatFields):
@@ -94,18 +87,6 @@ def read_turn(message: Json, field: str) -> list[Message]:
     return [*results, own] if texts or calls or not results else results
 
 
-def error_body(status: int, message: str, field: str | None = None, code: str | None = None) -> Json:
-    """Anthropic's clients look for their own words and codes."""
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    error: Json = {
-        "type": kind,
-        "message": "prompt is too long. " * (code == "context_length_exceeded") + message,
-    }
-    if field == "thread":
-        error["details"] = {"error_code": "thread_unsupported_request"}
-    return {"type": "error", "error": error}
-
-
 def block_json(block: Block) -> Json:
     if block.call:
         return {
@@ -171,7 +152,7 @@ class MessagesAdapter(BlockAdapter):
         }
 
     def failure(self, message: str) -> Iterable[str]:
-        return [self.line(error_body(500, message))]
+        return [self.line(anthropic_error_body(500, message))]
 
     def _stop(self, finish: Finish) -> Json:
         reason = "tool_use" if any(block.call for block in self.blocks) else "end_turn"

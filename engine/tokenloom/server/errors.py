@@ -8,8 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tokenloom.errors import GenerationError, OverloadError, RequestError
-from tokenloom.server import anthropic
-from tokenloom.server.wire import error_body, json_response
+from tokenloom.server.wire import anthropic_error_body, error_body, json_response
 
 CODES = {401: "invalid_api_key", 429: "queue_full"}
 HEADERS = {
@@ -22,7 +21,7 @@ HEADERS = {
 def error_response(
     path: str, status: int, message: str, field: str | None = None, code: str | None = None
 ) -> Response:
-    shape = anthropic.error_body if path.startswith("/v1/messages") else error_body
+    shape = anthropic_error_body if path.startswith("/v1/messages") else error_body
     response = json_response(shape(status, message, field, code or CODES.get(status)), status)
     response.headers.update(HEADERS.get(status, {}))
     return response

@@ -14,6 +14,13 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 Texts = str | Many[int] | Many[str] | Many[Many[int]]
+ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Body(BaseModel):
@@ -64,3 +71,17 @@ def sse(value: Json) -> str:
 def error_body(status: int, message: str, field: str | None = None, code: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def anthropic_error_body(
+    status: int, message: str, field: str | None = None, code: str | None = None
+) -> Json:
+    """Anthropic's clients look for their own words and codes."""
+    kind = ANTHROPIC_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    error: Json = {
+        "type": kind,
+        "message": "prompt is too long. " * (code == "context_length_exceeded") + message,
+    }
+    if field == "thread":
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
