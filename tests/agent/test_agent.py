@@ -238,5 +238,6 @@ def test_on_the_real_server_the_second_call_computes_only_what_is_new(server):
         event for event in map(json.loads, done.stdout.splitlines()) if event["type"] == "turn_end"
     )
     # The call is reused up to the first word that the model spelled in other tokens than the tokenizer does.
-    assert 0 < second["cached_tokens"] - first["prompt_tokens"] < first["generated_tokens"]
-    assert second["miss_reason"] is None
+    reused, computed = second["cached_tokens"] - first["prompt_tokens"], first["generated_tokens"] - 1
+    assert computed / 2 < reused <= computed
+    assert second["miss_reason"] == (None if reused == computed else "rerendered")
