@@ -241,3 +241,24 @@ def test_on_the_real_server_the_second_call_computes_only_what_is_new(server):
     reused, computed = second["cached_tokens"] - first["prompt_tokens"], first["generated_tokens"] - 1
     assert computed / 2 < reused <= computed
     assert second["miss_reason"] == (None if reused == computed else "rerendered")
+
+
+def test_a_file_that_changes_back_is_read_again_and_that_is_no_repeat(agent):
+    writes = [("run", {"command": f"echo {text} > a.py"}) for text in ("A", "B", "'A'")]
+    done = agent([step for write in writes for step in (write, READ)], "--allow", "run")
+    sent = [message["content"] for message in done.bodies[-1]["messages"] if message["role"] == "tool"]
+    assert (sent[1::2], done.returncode) == (["A", "B", "A"], 0)
+
+
+def test_edit_takes_any_line_ends_and_search_shows_the_match_in_a_long_line(agent, folder):
+    (folder / "a.py").write_bytes(b"w = 0\r\nx = 1\ny = 2\n")
+    (folder / "wide").write_text("a" * 900 + "needle" + "b" * 900)
+    assert "needle" in agent([EDIT, ("search", {"text": "Needle"})], "--allow", "edit").results[1]
+    assert (folder / "a.py").read_bytes() == b"w = 0\r\nx = 3\nz = 2\n"
+
+
+def test_a_terminated_agent_leaves_no_command_running(agent, folder):
+    done = agent([("run", {"command": "sleep 600 & echo $! > pid; kill $PPID; wait"})], "--allow", "run")
+    pid = int((folder / "pid").read_text())
+    assert done.returncode == 143
+    eventually(lambda: not any(p.pid == pid and p.status() != "zombie" for p in psutil.process_iter()))

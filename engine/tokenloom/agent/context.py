@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from os.path import normpath
 
 from tokenloom.agent.events import AgentError, Call, Json, Reply
 
@@ -24,7 +25,7 @@ class Context:
     limit: int  # tokens
     history: list[Json] = field(default_factory=list)
     _dropped: list[str] = field(default_factory=list)  # calls, in short
-    _read: set[tuple[str, str]] = field(default_factory=set)
+    _read: dict[tuple[str, int], str] = field(default_factory=dict)  # each page, as it was last sent
     _tokens: int = 0
 
     def request(self) -> Json:
@@ -47,9 +48,9 @@ class Context:
 
     def add_result(self, call: Call, result: str) -> None:
         if call.name == "read" and not result.startswith("Error"):
-            page = (json.loads(call.arguments)["path"].strip().removeprefix("./"), result)
-            result = UNCHANGED if page in self._read else result
-            self._read.add(page)
+            arguments = json.loads(call.arguments)
+            page = (normpath(arguments["path"].strip()), arguments.get("line", 1))
+            self._read[page], result = result, UNCHANGED if self._read.get(page) == result else result
         self.history.append({"role": "tool", "tool_call_id": call.id, "content": result})
         self._tokens += len(result) // CHARACTERS_A_TOKEN
 
@@ -73,7 +74,7 @@ class Context:
             else message
             for message in self.history[cut:]
         ]
-        self._read, self._tokens = set(), 0
+        self._read, self._tokens = {}, 0
         return f"Compacted the context: dropped {cut} messages, and kept the task."
 
     def _turn_starts(self) -> list[int]:

@@ -33,7 +33,7 @@ def permission(allowed: Collection[str], confirm: Callable[[str, Json], bool] | 
 class Harness:
     def __init__(self, tools: Sequence[Tool], hooks: Sequence[Hook], most_output: int) -> None:
         self._tools, self._hooks, self._most = {tool.__name__: tool for tool in tools}, hooks, most_output
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, str]] = Counter()
         self.repeating = False
 
     def run(self, call: Call) -> Generator[Event, None, str]:
@@ -55,7 +55,7 @@ class Harness:
             arguments = json.loads(call.arguments or "{}")
         except ValueError:
             arguments = call.arguments
-        self._count(call.name, json.dumps([call.name, arguments], sort_keys=True))
+        self._count(call.name, json.dumps(arguments, sort_keys=True))
         if call.name not in self._tools:
             raise ToolError(f"There is no tool {call.name}. The tools are {', '.join(self._tools)}.")
         signature = inspect.signature(self._tools[call.name])
@@ -72,13 +72,10 @@ class Harness:
                 raise ToolError(f"Refused. {reason}")
         return arguments
 
-    def _count(self, name: str, call: str) -> None:
-        if (
-            name == "edit" and call not in self._counts
-        ):  # after a new edit, to look or test again is no repeat
-            self._counts = Counter(
-                {each: n for each, n in self._counts.items() if each.startswith('["edit"')}
-            )
+    def _count(self, name: str, arguments: str) -> None:
+        """After a new edit or command, to look again is no repeat. Nor, after an edit, to test again."""
+        if (call := (name, arguments)) not in self._counts and name in GUARDED:
+            self._counts = Counter({each: n for each, n in self._counts.items() if each[0] in ("edit", name)})
         self._counts[call] += 1
         if self._counts[call] >= MOST_REPEATS:
             self.repeating = True

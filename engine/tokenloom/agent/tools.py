@@ -1,6 +1,7 @@
 """The tools. Each one's signature is its schema, and its docstring is what the model is told."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tokenloom.agent.workspace import ToolError, Workspace
 Tool = Callable[..., str]
 JSON_TYPES = {str: "string", int: "integer"}
 LONGEST_MATCH = 200
+LINE_END = r"(?>\r\n|\r|(?<!\r)\n)"
 
 
 def schema_of(tool: Tool) -> Json:
@@ -25,6 +27,11 @@ def schema_of(tool: Tool) -> Json:
         "type": "function",
         "function": {"name": tool.__name__, "description": tool.__doc__, "parameters": schema},
     }
+
+
+def excerpt(line: str, text: str) -> str:
+    start = max(min(line.casefold().find(text.casefold()) - LONGEST_MATCH // 4, len(line) - LONGEST_MATCH), 0)
+    return line[start : start + LONGEST_MATCH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +59,7 @@ class Tools:
     def search(self, text: str) -> str:
         """Find the lines of all files that contain a text."""
         found = (
-            f"{name}:{number}: {line.strip()[:LONGEST_MATCH]}"
+            f"{name}:{number}: {excerpt(line.strip(), text)}"
             for name, lines in self.workspace.texts()
             for number, line in enumerate(lines, 1)
             if text.casefold() in line.casefold()
@@ -76,11 +83,16 @@ class Tools:
             file.write_bytes(data)
             return f"Made {path}."
         text, encoding = self.workspace.read(path, errors="strict")
-        if "\r\n" in text:
-            old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
-        if (count := text.count(old)) != 1:
-            raise ToolError(f"old stands {count} times in {path}, not once. Read the file, and copy from it.")
-        file.write_bytes(text.replace(old, new).encode(encoding))
+        # The model was shown lines, and can't know how each of them ends.
+        found = list(re.finditer(LINE_END.join(map(re.escape, re.split(LINE_END, old))), text))
+        if len(found) != 1:
+            raise ToolError(
+                f"old stands {len(found)} times in {path}, not once. Read the file, and copy from it."
+            )
+        start, end = found[0].span()
+        ending = re.search(LINE_END, text[start:] + text)
+        new = re.sub(LINE_END, ending[0] if ending else "\n", new)
+        file.write_bytes((text[:start] + new + text[end:]).encode(encoding))
         return f"Changed {path}."
 
     def run(self, command: str) -> str:

@@ -17,7 +17,7 @@ from tokenloom.agent.loop import run_agent
 from tokenloom.agent.meaning import Meaning
 from tokenloom.agent.tools import Tools, schema_of
 from tokenloom.agent.workspace import Workspace
-from tokenloom.cli.child import child_server
+from tokenloom.cli.child import child_server, unwind_on_signals
 from tokenloom.cli.flags import (
     ApiKey,
     EmbeddingModel,
@@ -93,6 +93,7 @@ def agent(
     sampling = {"max_tokens": max_tokens, "temperature": temperature} | (
         {} if seed is None else {"seed": seed}
     )
+    unwind_on_signals()
     with ExitStack() as stack:
         if not url:
             note(f"Loading {model or AGENT_MODEL}. The first start also downloads it.")

@@ -1,6 +1,7 @@
 """Runs `tokenloom serve` in a process of its own, for the commands that are clients."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,17 @@ from tokenloom.errors import LoadError
 from tokenloom.options import Options
 
 
+def unwind_on_signals() -> None:
+    """So that being told to end leaves no child process behind. One that `nohup` ignores stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+
 @contextmanager
 def child_server(model: str, options: Options, *flags: str) -> Iterator[dict[str, str]]:
     """The table that it printed as it started, with its URL."""
+    unwind_on_signals()
     environment = {name: value for name, value in os.environ.items() if name != "TOKENLOOM_API_KEY"}
     environment |= {
         f"TOKENLOOM_{name.upper()}": str(value)
