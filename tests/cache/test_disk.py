@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import time
 from contextlib import suppress
@@ -179,3 +180,12 @@ def test_a_server_killed_while_it_writes_leaves_only_right_blocks(tiny, start, t
         assert [tokens for tokens, _ in replies] == [ask(cold, prompt)[0] for prompt in prompts]
     assert sum(cached for _, cached in replies) >= 25 * 32
     assert not list(tmp_path.glob("*/*.part"))
+
+
+def test_a_folder_removed_under_the_server_is_made_again(start, tmp_path):
+    with start() as llm:
+        ask(llm, random_tokens(40, seed=2))
+        eventually(lambda: len(stored(tmp_path)) == 2)
+        shutil.rmtree(tmp_path)
+        eventually(lambda: tmp_path.exists() and ask(llm) and len(stored(tmp_path)) == 4)
+    assert once(start)[1] == 99

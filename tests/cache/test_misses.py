@@ -100,7 +100,8 @@ def test_history_is_bounded_in_one_scope_and_in_many():
     history, tokens = misses.History(None), np.zeros(20_000, np.int32)
     for number in range(5000):
         scope = b"one" if number < 1000 else b"%d" % number
-        history.remember(misses.Record(scope, misses.Outline(tokens), 1, b""), None)
+        forecast = history.forecast(b"", misses.Outline(tokens))
+        history.remember(misses.Record(scope, misses.Outline(tokens), 1, b""), forecast)
         assert len(history._scopes.get(b"one", ())) <= misses.RECORDS_A_SCOPE
     assert len(history._scopes) == len(history._records) <= misses.MOST_BYTES / tokens.nbytes
 
@@ -140,3 +141,21 @@ def test_scopes_share_nothing_and_each_is_erased_alone_from_memory_and_disk(tiny
         assert server.process.wait() == 0
     with serve(*arguments) as server:
         assert hits(server) == [hit, hit, miss]
+
+
+def test_a_misspelt_salt_erases_nothing(family):
+    http = family("hermes").http
+    for response in (
+        http.delete("/v1/cache?salt=x"),
+        http.request("DELETE", "/v1/cache", json={"salt": "x"}),
+    ):
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "salt")
+
+
+def test_a_request_that_outlives_its_scope_is_not_remembered():
+    history, prompt = misses.History(None), misses.Outline(np.arange(50, dtype=np.int32))
+    running = {scope: history.forecast(scope, prompt) for scope in (b"erased", b"kept")}
+    history.forget(b"erased")
+    for scope, forecast in running.items():
+        history.remember(misses.Record(scope, prompt, 50, b""), forecast)
+    assert [history.forecast(scope, prompt).reusable for scope in running] == [0, 49]

@@ -39,10 +39,7 @@ class Stored:
 class DiskTier:
     def __init__(self, root: Path, limit: int, ttl: float | None, memory: BlockMemory) -> None:
         self.folder, self._limit, self._ttl, self._memory = root / files.FOLDER, limit, ttl, memory
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        self.folder.chmod(0o700)
-        self._handle, self._owned = os.open(self.folder, os.O_RDONLY), False
+        self._handle, self._owned = files.open_folder(self.folder), False
         self._index, self._serials = PrefixIndex(), count()
         self._stored: OrderedDict[int, Stored] = OrderedDict()  # least recently used first
         self._todo: OrderedDict[Stored, None] = OrderedDict()  # to write, or to mark as used
@@ -136,6 +133,16 @@ class DiskTier:
             self._sweep()
         return True
 
+    def _start_over(self) -> None:
+        """The folder was removed, which is how people clear a cache."""
+        with self._changed:
+            self._owned = False
+            for stored in list(self._stored.values()):
+                self._drop(stored)
+        old, self._handle = self._handle, files.open_folder(self.folder)
+        os.close(old)
+        self._claim()
+
     def _note(self, entry: Entry) -> Stored:
         shared, serial = self._index.closest(entry.parent, entry.tokens)
         if shared == len(entry.tokens):
@@ -193,6 +200,10 @@ class DiskTier:
             with self._as_a_miss("written", stored):
                 if stored:
                     self._write(stored)
+                elif not (
+                    self.folder.exists() and os.path.samestat(self.folder.stat(), os.stat(self._handle))
+                ):
+                    self._start_over()
                 elif not self._owned:
                     self._claim()
 

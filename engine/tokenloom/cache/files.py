@@ -29,6 +29,13 @@ def name_of(entry: Entry) -> str:
     return f"{entry.scope.hex()}-{block_key(entry.parent, entry.tokens).hex()}.kv"
 
 
+def open_folder(folder: Path) -> int:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+    return os.open(folder, os.O_RDONLY)
+
+
 def own_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if OWN_NAME.fullmatch(path.name)]
 

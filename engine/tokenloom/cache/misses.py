@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +66,7 @@ class Forecast(NamedTuple):
     since: float  # when they were last used
     change: Change
     continues: Record | None
+    erased: threading.Event  # set if its scope is erased while the request runs
 
 
 def common_tokens(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -105,12 +107,14 @@ class History:
         self._ttl, self._lock, self._bytes = ttl, threading.Lock(), 0
         self._records: OrderedDict[Record, None] = OrderedDict()  # oldest first, as in each scope
         self._scopes: dict[bytes, list[Record]] = {}
+        self._erasures: WeakValueDictionary[bytes, threading.Event] = WeakValueDictionary()
 
     def forecast(self, scope: bytes, new: Outline) -> Forecast:
         with self._lock:
             records = list(self._scopes.get(scope, ()))
+            erased = self._erasures.setdefault(scope, threading.Event())
         if not records:
-            return Forecast(0, 0, Change("new_prompt", cost=len(new.tokens)), None)
+            return Forecast(0, 0, Change("new_prompt", cost=len(new.tokens)), None, erased)
         shared = {record: common_tokens(new.tokens, record.prompt.tokens) for record in records}
         turns = set(new.turns)
 
@@ -123,7 +127,7 @@ class History:
         closest, longest = max(records, key=kinship), max(reversed(records), key=shared.__getitem__)
         continues = closest if shared[closest] >= closest.prompt_length else None
         reusable = min(shared[longest], len(new.tokens) - 1)
-        return Forecast(reusable, longest.ended, compare(new, closest, shared[closest]), continues)
+        return Forecast(reusable, longest.ended, compare(new, closest, shared[closest]), continues, erased)
 
     def explain(self, forecast: Forecast, cached: int, length: int, arrived: float) -> Change:
         """Of two causes, the one that cost more tokens."""
@@ -136,8 +140,11 @@ class History:
             return Change("expired" if stale else "evicted", cached)
         return forecast.change
 
-    def remember(self, record: Record, replaces: Record | None) -> None:
+    def remember(self, record: Record, forecast: Forecast) -> None:
+        replaces = forecast.continues
         with self._lock:
+            if forecast.erased.is_set():
+                return
             if (
                 replaces
                 and replaces in self._records
@@ -154,6 +161,7 @@ class History:
 
     def forget(self, scope: bytes) -> None:
         with self._lock:
+            self._erasures.pop(scope, threading.Event()).set()
             for record in list(self._scopes.get(scope, ())):
                 self._drop(record)
 

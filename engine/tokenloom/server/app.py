@@ -2,8 +2,9 @@
 
 import time
 from dataclasses import asdict
+from typing import Annotated
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tokenloom.errors import GenerationError
@@ -22,13 +23,15 @@ from tokenloom.server.wire import Body, Json
 from tokenloom.service import Service
 
 
-class Salted(Body):
+class Salted(Body, extra="forbid"):  # a misspelt salt would erase another scope
     cache_salt: str = ""
 
 
 def create_app(service: Service) -> FastAPI:
     """It expects `guard` to stand before it, here or at the replicas' ingress."""
-    app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None)  # those pages load from other hosts
+    # Its pages of docs would load from other hosts, and its 422 is never sent.
+    refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
+    app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
     app.state.metrics = Metrics(service.engine)
     handle_errors(app)
     card = {
@@ -69,8 +72,8 @@ def create_app(service: Service) -> FastAPI:
         return {"acceptance": {drafter: asdict(counts) for drafter, counts in acceptance.items()}}
 
     @app.delete("/v1/cache")
-    def forget(key: Key, body: Salted | None = None, cache_salt: str = "") -> Json:
-        memory, disk = service.forget(key, cache_salt or (body.cache_salt if body else ""))
+    def forget(key: Key, query: Annotated[Salted, Query()], body: Salted | None = None) -> Json:
+        memory, disk = service.forget(key, query.cache_salt or (body.cache_salt if body else ""))
         return {"deleted": True, "memory_blocks": memory, "disk_blocks": disk}
 
     @app.post("/v1/completions")

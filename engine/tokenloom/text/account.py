@@ -82,7 +82,7 @@ class CacheAccount:
         if self._history:
             change = self._history.explain(self._forecast, cached, length, self._arrived)
             if outcome.computed_tokens:
-                self._history.remember(self._record(outcome.computed_tokens), self._forecast.continues)
+                self._history.remember(self._record(outcome.computed_tokens), self._forecast)
         if change.token is not None:
             token = max(change.token, cached)  # another conversation may share more of it
             message = bisect_right(self._ends, token) if change.message is None else change.message
