@@ -98,3 +98,65 @@ def test_a_bad_part_is_located_if_strict_and_loosened_if_not(server, bad):
     assert error["param"] == "tools[0].function.parameters.properties.odd"
     tokens = server.ok(CHAT, **body, tools=[function("act", properties)], max_tokens=24, logprobs=True)
     assert '{"good": 5, "odd":' in "".join(t["token"] for t in tokens["choices"][0]["logprobs"]["content"])
+
+
+def answer(server, schema, **more):
+    body = {"messages": user("Hi"), "temperature": 1, "seed": 1, "max_tokens": 200} | more
+    reply = server.ok(CHAT, response_format=schema_format(schema, strict=False), **body)
+    return reply["choices"][0]["message"]["content"]
+
+
+def test_loosening_drops_only_the_bad_keywords_however_many(server):
+    word = WORD | {"maxLength": 2, "pattern": "^(?=a)"}
+    number = {"type": "integer", "enum": [4], "minimum": -(2**63), "maximum": 2**63 - 1}
+    for part, kept in ((word, WORD), (number, {"const": 4})):
+        schema = function("f", dict.fromkeys("abcdefghijkl", part))["function"]["parameters"]
+        expected = function("f", dict.fromkeys("abcdefghijkl", kept))["function"]["parameters"]
+        jsonschema.validate(json.loads(answer(server, schema)), expected)
+    jsonschema.validate(json.loads(answer(server, word)), WORD)
+
+
+def test_a_part_is_not_blamed_for_referring_to_its_sibling(server):
+    properties = {"a": SMALL, "b": {"$ref": "#/properties/a"}, "c": {"not": SMALL}}
+    error = server.refusal(CHAT, messages=user("Hi"), tools=[function("act", properties, strict=True)])
+    assert error["param"].endswith("properties.c")
+
+
+def test_what_nothing_can_satisfy_is_refused_before_it_starts(server):
+    def linked(link):
+        return function("f", {"value": SMALL, "next": link})["function"]["parameters"]
+
+    again, body = {"$ref": "#"}, {"messages": user("Hi"), "max_tokens": 20}
+    for schema in (again, linked(again), linked({"type": "array", "items": again, "minItems": 1})):
+        assert (
+            "no value could end"
+            in server.refusal(CHAT, **body, response_format=schema_format(schema))["message"]
+        )
+        assert answer(server, schema, max_tokens=20)
+    for link in ({"anyOf": [again, {"type": "null"}]}, {"type": "array", "items": again}):
+        server.ok(CHAT, **body, response_format=schema_format(linked(link)))
+    assert "nothing matches" in server.refusal(TEXT, prompt="a", guided_regex=r"a[^\s\S]")["message"]
+
+
+def test_a_begun_answer_is_finished_in_the_format(server):
+    def begun(text):
+        messages = [*user("Hi"), {"role": "assistant", "content": text}]
+        return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+
+    for text in ("{", '{"b": 1', '{"a": true}'):
+        jsonschema.validate(json.loads(text + answer(server, PAIR, **begun(text))), PAIR)
+    assert server.refusal(CHAT, **begun("Sure:"), response_format=schema_format(PAIR))["param"] == "messages"
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value", "param"),
+    [
+        (CHAT, "json_schema", PAIR, "json_schema"),
+        (CHAT, "response_format", {"json_schema": {"schema": PAIR}}, "response_format.type"),
+        ("/v1/responses", "response_format", {"type": "json_object"}, "response_format"),
+        ("/v1/messages", "response_format", {"type": "json_object"}, "response_format"),
+        ("/v1/messages", "guided_regex", "a", "guided_regex"),
+    ],
+)
+def test_a_format_in_another_servers_spelling_is_never_ignored(server, path, field, value, param):
+    assert param in server.refusal(path, messages=user("Hi"), input="Hi", **{field: value})["message"]

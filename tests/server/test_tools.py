@@ -197,3 +197,20 @@ def test_a_custom_tool_takes_free_text(family):
     (item,) = events[-1]["response"]["output"]
     assert (item["type"], item["input"]) == ("custom_tool_call", patch)
     assert [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"] == [patch]
+
+
+def test_results_sent_out_of_order_stand_in_the_order_of_their_calls(model):
+    calls = [{"id": name, "function": {"name": "say", "arguments": "{}"}} for name in ("b", "a")]
+    start = [*user("Go."), {"role": "assistant", "tool_calls": calls}]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"From {name}."} for name in ("b", "a")]
+    ordered, swapped = (
+        model.ok("/tokenize", messages=start + r, tools=TOOLS) for r in (results, results[::-1])
+    )
+    text = model.ok("/detokenize", tokens=swapped["tokens"])["prompt"]
+    assert ordered == swapped
+    assert text.index("From b.") < text.index("From a.")
+
+
+def test_the_generation_prompt_can_be_left_off(server):
+    tokens = server.ok("/tokenize", messages=user("Go."), add_generation_prompt=False)["tokens"]
+    assert server.ok("/detokenize", tokens=tokens)["prompt"].endswith("Go.<|im_end|>\n")

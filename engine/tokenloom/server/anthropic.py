@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from tokenloom.server.blocks import Block, BlockAdapter
-from tokenloom.server.openai import SamplingFields, extras
+from tokenloom.server.openai import COMPLETIONS_ONLY, SamplingFields, extras
 from tokenloom.server.options import ChatFields, read_output, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json, Many, anthropic_error_body
@@ -53,6 +53,8 @@ class MessagesPrompt(ChatFields):
 
 
 class MessagesRequest(SamplingFields, MessagesPrompt):
+    unsupported: ClassVar = SamplingFields.unsupported | COMPLETIONS_ONLY | MessagesPrompt.unsupported
+
     max_tokens: int | None = None
     stop_sequences: Many[str] = Field(default_factory=list)
     output_config: Json = Field(default_factory=dict)
@@ -186,6 +188,6 @@ def messages(service: Service, body: MessagesRequest, key: str) -> JobResponse:
         output=read_output(form, "output_config.format", strict=True),
         thinking_budget=body.reasoning_budget,
     )
-    params = replace(body.sampling(max_tokens=body.max_tokens), stop=body.stop_sequences, n=1)
+    params = replace(body.sampling(max_tokens=body.max_tokens), stop=body.stop_sequences or body.stop)
     job = service.prepare([service.chat_prompt(body.conversation())], params, rules, key)
     return JobResponse(service, job, MessagesAdapter(service.name, job), body.stream)

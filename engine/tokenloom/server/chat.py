@@ -21,6 +21,7 @@ from tokenloom.text.messages import member, read_messages, read_text
 class ChatPrompt(ChatFields):
     messages: Many[Json] = Field(default_factory=list)
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
     reasoning_effort: str = ""
 
     @property
@@ -37,6 +38,8 @@ class ChatPrompt(ChatFields):
         whole = Conversation(messages, tuple(tools), self.template_options(self.reasoning_budget))
         if self.continue_final_message and messages[-1].role == "assistant":
             return replace(whole, messages=messages[:-1], prefill=messages[-1].text)
+        if not self.add_generation_prompt:
+            return replace(whole, template_options={**whole.template_options, "add_generation_prompt": False})
         return whole
 
 

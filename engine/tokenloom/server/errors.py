@@ -28,8 +28,9 @@ def error_response(
 
 
 def explain(problems: Sequence[Any]) -> RequestError:
-    """The first of pydantic's findings, as a sentence that names the field."""
-    problem = problems[0]
+    """Pydantic's first wrong field, as a sentence. In a union, the branch that got furthest speaks."""
+    first = [each for each in problems if each["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(first, key=lambda each: len(each["loc"]))
     context, path = problem.get("ctx", {}), problem["loc"][1:]
     if isinstance(context.get("error"), RequestError):
         return context["error"]

@@ -28,6 +28,7 @@ from tokenloom.text.events import (
 )
 
 DONE = "data: [DONE]\n\n"
+COMPLETIONS_ONLY = {"response_format": ({"type": "text"},), "guided_regex": (), "n": (1,)}
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
@@ -37,6 +38,14 @@ class StreamOptions(Body):
 
 
 class SamplingFields(Body):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        **dict.fromkeys(["use_beam_search", "min_tokens", "stop_token_ids", "bad_words", "grammar"], ()),
+        **dict.fromkeys(
+            ["guided_json", "guided_choice", "guided_grammar", "structured_outputs", "json_schema"], ()
+        ),
+    }
+
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -59,14 +68,6 @@ class SamplingFields(Body):
 
 
 class CompletionFields(SamplingFields):
-    unsupported: ClassVar = {
-        "best_of": (1,),
-        **dict.fromkeys(["use_beam_search", "min_tokens", "stop_token_ids", "bad_words"], ()),
-        **dict.fromkeys(
-            ["guided_json", "structured_outputs", "guided_choice", "guided_grammar", "grammar"], ()
-        ),
-    }
-
     model: str = ""  # a server with one model answers to any name
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

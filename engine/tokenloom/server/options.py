@@ -64,7 +64,7 @@ def read_rules(choice: str | Json, **more: Any) -> Rules:
 
 
 def read_output(form: Json, field: str, strict: bool = False) -> Output | None:
-    match kind := member(form, "type", str, field, "text"):
+    match kind := member(form, "type", str, field, None if form else "text"):
         case "text":
             return None
         case "json_object":

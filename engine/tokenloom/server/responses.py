@@ -4,7 +4,6 @@ import json
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import count
 from typing import ClassVar
 
@@ -12,7 +11,7 @@ from pydantic import Field
 
 from tokenloom.errors import RequestError
 from tokenloom.server.blocks import Block, BlockAdapter
-from tokenloom.server.openai import SamplingFields, extras
+from tokenloom.server.openai import COMPLETIONS_ONLY, SamplingFields, extras
 from tokenloom.server.options import EFFORTS, ChatFields, read_output, read_rules, read_tool
 from tokenloom.server.replies import JobResponse
 from tokenloom.server.wire import Json, Many
@@ -26,7 +25,11 @@ FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "req
 
 
 class ResponsesRequest(SamplingFields, ChatFields):
-    unsupported: ClassVar = dict.fromkeys(["background", "prompt", "top_logprobs"], ())
+    unsupported: ClassVar = (
+        SamplingFields.unsupported
+        | COMPLETIONS_ONLY
+        | dict.fromkeys(["background", "prompt", "top_logprobs"], ())
+    )
 
     input: str | Many[Json] = Field(min_length=1)
     instructions: str = ""
@@ -206,7 +209,5 @@ def respond(service: Service, body: ResponsesRequest, key: str) -> JobResponse:
         read_input(body), tuple(read_tools(body.tools)), body.template_options(budget)
     )
     prompt = service.chat_prompt(conversation, "input")
-    job = service.prepare(
-        [prompt], replace(body.sampling(max_tokens=body.max_output_tokens), n=1), rules, key
-    )
+    job = service.prepare([prompt], body.sampling(max_tokens=body.max_output_tokens), rules, key)
     return JobResponse(service, job, ResponsesAdapter(service.name, body), body.stream)

@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
 from tokenloom import limits
@@ -84,7 +85,7 @@ class ChatRenderer:
         return ""
 
     def _render(self, conversation: Conversation, form: CallFormat) -> str:
-        messages = list(conversation.messages)
+        messages = results_in_order(conversation.messages)
         schemas = {tool.name: tool.parameters for tool in conversation.tools}
         tools = [
             {
@@ -96,10 +97,12 @@ class ChatRenderer:
         if form is SUPPLIED:
             messages, tools = self._as_text(messages, tools, schemas), []
         turns = [turn for message in self._merged(messages) for turn in self._turns(message, form, schemas)]
-        variables = {"messages": turns, "tools": self._guarded(tools) or None, "add_generation_prompt": True}
+        variables = {"messages": turns, "tools": self._guarded(tools) or None}
         template = self._tool_template if tools else self._template
         return template.render(
-            {"documents": None} | self._guarded(dict(conversation.template_options)) | variables
+            {"documents": None, "add_generation_prompt": True}
+            | self._guarded(dict(conversation.template_options))
+            | variables
         )
 
     def _as_text(self, messages: list[Message], tools: list[Json], schemas: Json) -> list[Message]:
@@ -166,6 +169,16 @@ class ChatRenderer:
         if isinstance(value, list):
             return list(map(self._guarded, value))
         return self._tokenizer.guard(value) if isinstance(value, str) else value
+
+
+def results_in_order(messages: tuple[Message, ...]) -> list[Message]:
+    """Most templates show no ids, so only its place tells the model which call a result answers."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = ordered[-1].calls if are_results and ordered else ()
+        places = {call.id: at for at, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(message.call_id, len(calls)))
+    return ordered
 
 
 def arguments_of(call: ToolCall, schemas: Json) -> Any:

@@ -44,7 +44,8 @@ class Constraint:
     def error(self) -> str | None:
         if not self._matcher.is_error():
             return None
-        return f"The reply's grammar failed ({self._matcher.get_error()[:200]}). Simplify the schema."
+        why = self._matcher.get_error().splitlines()[0][:200].replace("NoExtensionBias", "no token fits")
+        return f"The reply's grammar failed ({why}). Simplify the schema."
 
     def allows(self, tokens: list[int], guessed: Sequence[int]) -> int:
         self._catch_up(tokens)

@@ -18,17 +18,9 @@ from tokenloom.text.constraint import Constraint, ThoughtLimit
 from tokenloom.text.conversation import Output
 from tokenloom.text.formats import END_THINK, SUPPLIED, THINK, CallFormat, to_json
 from tokenloom.text.layout import Layout
-from tokenloom.text.schemas import Path, Schema, children, close_objects, replaced
+from tokenloom.text.schema_rule import schema_rule
 from tokenloom.text.tokenizer import Tokenizer, well_formed
 
-ONE_FORM = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "json_allowed_escapes": 'nrbtf"\\u',
-}
-LOOSE = ONE_FORM | {"lenient": True, "coerce_one_of": True}
-MOST_REPAIRS = 8  # parts of one schema that are loosened before all of it is
 STACK_BYTES = 128 << 20  # it takes about 5 kB for each part on a path, and the parts are limited
 SIZING_A_STACK = threading.Lock()
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -66,10 +58,6 @@ def on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
         return result.result()
 
 
-def json_rule(schema: Schema, options: dict[str, object]) -> str:
-    return "%json " + to_json(schema | {"x-guidance": options})
-
-
 class Grammars:
     def __init__(
         self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int], tags: frozenset[str]
@@ -82,7 +70,9 @@ class Grammars:
             TokenizerWrapper(Vocabulary(tokenizer, size, ends[0], tags)), eos_token=ends
         )
         # Agents send the same tools every turn. The scope keeps one caller from timing another's.
-        self._schema_rule = lru_cache(512)(self._write_schema_rule)
+        self._schema_rule = lru_cache(512)(
+            lambda text, strict, field, scope: schema_rule(text, strict, field, self._fault)
+        )
         self._matcher = lru_cache(16)(
             lambda lark, scope: LLMatcher(self._words, lark, log_level=0, limits=LIMITS)
         )
@@ -95,6 +85,13 @@ class Grammars:
             raise RequestError(
                 f"{field} can't be enforced: {reason(matcher.get_error())} Simplify it.", field
             )
+        if begun := self._tokenizer.encode_within(layout.begun, self._tags):
+            matcher = matcher.deep_copy()
+            if matcher.try_consume_tokens(begun) < len(begun):
+                raise RequestError(
+                    "The last message can't start an answer of that format. Change it, or leave it out.",
+                    "messages",
+                )
         limit = None
         if layout.thinking != "never" and (budget := layout.rules.thinking_budget) is not None:
             closing = self._tokenizer.encode_within(END_THINK, self._tags)
@@ -145,45 +142,12 @@ class Grammars:
             raise RequestError(f"{output.field} is not a usable regular expression: {fault}", output.field)
         return rule
 
-    def _write_schema_rule(self, text: str, strict: bool, field: str, scope: bytes) -> str:
-        schema = json.loads(text)
-        close_objects(schema)
-        if not self._fault(rule := json_rule(schema, ONE_FORM)):
-            return rule
-        if strict:
-            path, fault = self._locate(schema, schema, ONE_FORM)
-            where = ".".join([field, *map(str, path)])
-            raise RequestError(
-                f"The schema at {where} can't be enforced: {fault} Change it, or drop strict.", where
-            )
-        for _ in range(MOST_REPAIRS):
-            if not self._fault(rule := json_rule(schema, LOOSE)):
-                return rule
-            if not (path := self._locate(schema, schema, LOOSE)[0]):
-                break
-            schema = replaced(schema, path, {})
-        return json_rule({"type": "object"}, ONE_FORM)
-
-    def _locate(self, schema: Schema, root: Schema, options: dict[str, object]) -> tuple[Path, str]:
-        """The innermost part that fails alone, and why. What it refers to is taken to be sound."""
-
-        def fault_of(part: Schema) -> str:
-            stubs = {
-                key: dict.fromkeys(root[key], True)
-                for key in ("$defs", "definitions")
-                if isinstance(root.get(key), dict)
-            }
-            return self._fault(json_rule(part if part is root else stubs | {"allOf": [part]}, options))
-
-        for step, child in children(schema):
-            if child is not False and fault_of(child):
-                path, fault = self._locate(child, root, options)
-                return step + path, fault
-        return (), fault_of(schema)
-
     def _fault(self, rule: str) -> str:
         matcher = LLMatcher(self._words, well_formed(f"start: {rule}\n"), log_level=0, limits=CHECKING)
-        return reason(matcher.get_error()) if matcher.is_error() else ""
+        if matcher.is_error():
+            return reason(matcher.get_error())
+        matcher.compute_bitmask()
+        return "nothing matches it." if matcher.is_error() else ""
 
 
 def call_rules(form: CallFormat, names: list[str], parallel: bool) -> dict[str, str]:

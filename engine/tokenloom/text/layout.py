@@ -17,6 +17,7 @@ class Layout:
     rules: Rules
     format: CallFormat | None = None  # None if the prompt shows no tools
     tools: tuple[Tool, ...] = ()  # those that may be called
+    begun: str = ""  # the start of a formed answer, where the request gave it
 
     @property
     def constrained(self) -> bool:
@@ -40,4 +41,6 @@ def layout_of(prompt: Prompt, rules: Rules, form: CallFormat) -> Layout:
     )
     if rules.calls == "required" and not allowed:
         raise RequestError("tool_choice requires a call, but there are no tools. Add one.", "tool_choice")
+    if rules.output and rules.calls != "required" and prompt.conversation and prompt.conversation.prefill:
+        return Layout(prompt.thinking, rules, begun=prompt.conversation.prefill)
     return Layout(prompt.thinking, rules, form if shown else None, allowed)

@@ -1,7 +1,10 @@
 """Walks JSON schemas: to put a value's keys in their order, and to find or replace a part."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
+from urllib.parse import unquote
 
 from tokenloom import limits
 
@@ -45,16 +48,70 @@ def replaced(schema: Schema, path: Path, part: Schema) -> Schema:
     return copy
 
 
-def descendants(schema: Schema) -> Iterator[dict[str, Any]]:
+def descendants(schema: Schema, path: Path = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
     if isinstance(schema, dict):
-        yield schema
-        for _, child in children(schema):
-            yield from descendants(child)
+        yield path, schema
+        for step, child in children(schema):
+            yield from descendants(child, path + step)
+
+
+def referent(part: dict[str, Any], root: Schema) -> Schema:
+    """What the part's `$ref` points at, or None."""
+    if not isinstance(reference := part.get("$ref"), str) or reference.split("/")[0] != "#":
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        members = {str(at): item for at, item in enumerate(root)} if isinstance(root, list) else root
+        root = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+    return root
+
+
+def detached(schema: Schema, root: Schema, levels: int = limits.SCHEMA_DEPTH) -> Schema:
+    """A copy that stands alone: anything goes where it refers to the root, and past so many levels."""
+    if not isinstance(schema, dict):
+        return schema
+    copy = {
+        key: value.copy() if key in MAPS + LISTS and isinstance(value, dict | list) else value
+        for key, value in schema.items()
+    }
+    if referent(schema, root) is not None:
+        del copy["$ref"]
+    for step, child in children(schema):
+        holder: Any = copy if len(step) == 1 else copy[step[0]]
+        holder[step[-1]] = detached(child, root, levels - 1) if levels else True
+    return copy
+
+
+def needs(part: dict[str, Any], root: Schema) -> Iterator[list[Schema]]:
+    """Lists of parts. A value of this part must satisfy or hold a value of one from each."""
+    kind, required = part.get("type"), part.get("required")
+    names = set(map(str, required)) if kind == "object" and isinstance(required, list) else set()
+    yield [referent(part, root)]
+    for step, child in children(part):
+        has_items = step == ("items",) and kind == "array" and part.get("minItems")
+        if step[0] == "allOf" or has_items or (step[0] == "properties" and step[1] in names):
+            yield [child]
+        elif step in (("anyOf", 0), ("oneOf", 0)):
+            yield part[str(step[0])]
+
+
+def endless_references(root: Schema) -> list[tuple[Path, dict[str, Any]]]:
+    """Those that no finite value satisfies, as in a list whose every link requires another."""
+    parts = list(descendants(root))
+    needed, users = {id(part): list(needs(part, root)) for _, part in parts}, defaultdict(list)
+    for user, lists in needed.items():
+        for option in chain(*lists):
+            users[id(option)].append(user)
+    stuck, todo = set(needed), list(needed)
+    while todo:
+        if (key := todo.pop()) in stuck and not any(stuck.issuperset(map(id, each)) for each in needed[key]):
+            stuck.remove(key)
+            todo += users[key]
+    return [(path, part) for path, part in parts if id(referent(part, root)) in stuck]
 
 
 def close_objects(schema: Schema) -> None:
     """Forbids undeclared keys, in place. That only narrows what is valid, and small models ramble in them."""
-    parts = list(descendants(schema))
+    parts = [part for _, part in descendants(schema)]
     if any("allOf" in part or ("properties" in part and COMBINERS & part.keys()) for part in parts):
         return  # an object's keys are declared in several places
     for part in parts:
@@ -70,11 +127,7 @@ def alternatives(schema: Schema, root: Schema, seen: set[int]) -> Iterator[dict[
         return
     seen.add(id(schema))
     yield schema
-    if isinstance(reference := schema.get("$ref"), str):
-        target = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        yield from alternatives(target, root, seen)
+    yield from alternatives(referent(schema, root), root, seen)
     for path, child in children(schema):
         if path[0] in COMBINERS:
             yield from alternatives(child, root, seen)
