@@ -10,13 +10,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gate.report import Result, show, summary
-from gate.turns import turn
+from gate.turns import PREPARING_SECONDS, turn
 
 ROOT = Path(__file__).parents[1]
 DEADLINE_SECONDS = 450
@@ -50,14 +51,15 @@ def sections(rehearse: bool) -> dict[str, list[str]]:
     return checks | {name: ["-m", "gate.timings", *name.split()] for name in timings}
 
 
-def run(name: str, arguments: list[str], out: Path, deadline: float | None) -> Result:
-    log, start = out / f"{name.replace(' ', '-')}.log", time.monotonic()
-    with log.open("w") as file, turn(alone=False) if name.startswith("check") else nullcontext():
+def run(name: str, arguments: list[str], logs: Path, timed: bool) -> Result:
+    log, start, check = logs / f"{name}.log", time.monotonic(), name.startswith("check")
+    deadline = start + (PREPARING_SECONDS if check else DEADLINE_SECONDS)
+    with log.open("w") as file, turn(alone=False) if check else nullcontext():
         process = subprocess.Popen(
             [sys.executable, *arguments], cwd=ROOT, stdout=file, stderr=file, start_new_session=True
         )
         with suppress(subprocess.TimeoutExpired):
-            process.wait(deadline and deadline - time.monotonic())
+            process.wait(deadline - time.monotonic() if timed else None)
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             print("\nStopped at the gate's deadline.", file=file)
@@ -66,17 +68,16 @@ def run(name: str, arguments: list[str], out: Path, deadline: float | None) -> R
     return Result(name, process.wait() == 0, time.monotonic() - start, figures, lines[-15:])
 
 
-def main() -> int:
+def main(scratch: Path) -> int:
     parser = argparse.ArgumentParser(prog="python -m gate", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="in Triton's interpreter, at tiny shapes")
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", ROOT / "build/gate")))
     options = parser.parse_args()
-    deadline = None if options.rehearse else time.monotonic() + DEADLINE_SECONDS
     options.out.mkdir(parents=True, exist_ok=True)
     os.environ |= {
         "PYTHONPATH": os.pathsep.join(str(ROOT / package) for package in PACKAGES),
         "TRITON_INTERPRET": str(int(options.rehearse)),
-        "GATE_LOCK": str(options.out.resolve() / "lock"),
+        "GATE_LOCK": str(scratch / "lock"),
         "GATE_OUT": str(options.out.resolve()),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
@@ -88,12 +89,17 @@ def main() -> int:
 
     planned = sections(options.rehearse)
     with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(planned)) as pool:
-        results = list(pool.map(lambda section: run(*section, options.out, deadline), planned.items()))
+        results = list(
+            pool.map(lambda section: run(*section, scratch, not options.rehearse), planned.items())
+        )
+    logs = (f"==== {name}\n{(scratch / f'{name}.log').read_text()}\n" for name in planned)
+    (options.out / "gate.log").write_text("".join(logs))
     report = summary(results, options.rehearse)
     (options.out / "gate.json").write_text(json.dumps(report, indent=1))
     show(report)
-    print(f"The report and each section's log are in {options.out}.")
+    print(f"The report and the log are in {options.out}.")
     return not all(result.passed for result in results)
 
 
-sys.exit(main())
+with tempfile.TemporaryDirectory() as folder:
+    sys.exit(main(Path(folder)))

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import signal
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ import torch
 import triton
 import triton.testing
 
-from gate.turns import turn
+from gate.turns import PREPARING_SECONDS, turn
 from on_triton import DEVICE, HALF, triton_kernels
 from tokenloom.core.build import build_engine
 from tokenloom.core.direct import stream_words
@@ -207,6 +208,8 @@ def peer(model: str) -> None:
         # The longer first, so that the static cache is made and compiled once. The prefill cancels out.
         return REPLY / max(seconds(lambda: generate(2 + REPLY)) - seconds(lambda: generate(2)), 1e-9)
 
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # interrupts a compilation that is too slow
+    signal.alarm(PREPARING_SECONDS * GPU)
     with turn(alone=False), torch.device(DEVICE):
         reference = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**CONFIGS[model]), dtype=HALF
@@ -218,6 +221,7 @@ def peer(model: str) -> None:
         with turn(alone=False):
             decode_speed(**static)
     finally:
+        signal.alarm(0)
         with turn(alone=True):
             figure("eager decode tok/s", decode_speed())
     with turn(alone=True):

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+PREPARING_SECONDS = 300  # what shares the GPU for longer is stopped, or no timing would get its turn
+
 
 @contextmanager
 def turn(alone: bool) -> Iterator[None]:
