@@ -1,6 +1,7 @@
 """A target that is reached over HTTP."""
 
 import json
+import re
 from collections.abc import Iterator
 
 import httpx
@@ -36,4 +37,7 @@ def remote_target(client: httpx.Client, name: str = "", model: str | None = None
         return client.get("/stats").json()["acceptance"] if ours else {}
 
     address = client.base_url.netloc.decode() + client.base_url.path.removesuffix("/v1/")
-    return Target(name or address, stream, str(card["id"]), ours, acceptance)
+    maker = re.sub(r"[^\w.-]", "", str(card.get("owned_by") or ""))[:20]  # it goes to a terminal and a chart
+    return Target(
+        name or (f"{maker} at {address}" if maker else address), stream, str(card["id"]), ours, acceptance
+    )
