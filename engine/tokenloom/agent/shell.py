@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenloom.agent.workspace import ToolError
+from tokenloom.signals import signals_held
 
 
 def run_command(command: str, folder: Path, seconds: float, most: int) -> str:
     environment = {name: value for name, value in os.environ.items() if name != "TOKENLOOM_API_KEY"}
     deadline, output, skipped = time.monotonic() + seconds, bytearray(), 0
     reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as pipe, open(writer, "wb") as sink:
+    with open(reader, "rb", buffering=0) as pipe, open(writer, "wb") as sink, signals_held() as arrived:
         process = subprocess.Popen(
             command,
             shell=True,
@@ -27,7 +28,7 @@ def run_command(command: str, folder: Path, seconds: float, most: int) -> str:
             start_new_session=True,
         )
         try:
-            while time.monotonic() < deadline:
+            while time.monotonic() < deadline and not arrived:
                 status = process.poll()
                 if select.select([pipe], [], [], 0.02)[0]:
                     output += pipe.read(65536)

@@ -17,7 +17,7 @@ from tokenloom.agent.loop import run_agent
 from tokenloom.agent.meaning import Meaning
 from tokenloom.agent.tools import Tools, schema_of
 from tokenloom.agent.workspace import Workspace
-from tokenloom.cli.child import child_server, unwind_on_signals
+from tokenloom.cli.child import child_server
 from tokenloom.cli.flags import (
     ApiKey,
     EmbeddingModel,
@@ -32,6 +32,7 @@ from tokenloom.cli.source import connect
 from tokenloom.cli.terminal import note
 from tokenloom.cli.transcript import Transcript
 from tokenloom.options import Options
+from tokenloom.signals import unwind_on_signals
 
 AGENT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 USUAL_CONTEXT, MOST_OUTPUT, FILES_LISTED = 8192, 6000, 40
