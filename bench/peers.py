@@ -2,6 +2,7 @@
 
 All run in this process, on random token ids with speculation off, and take turns round by round. llama.cpp
 pays nothing for sampling, and each of its figures is the better of flash attention on and off.
+MODEL, which has Llama's shape, races llama.cpp. GPT-2 races transformers.
 """
 
 import random
@@ -75,7 +76,9 @@ def write_gguf(checkpoint: Checkpoint, kind: gguf.GGMLQuantizationType, path: Pa
     names = {"embed": "token_embd", "head": "output", "final_norm": "output_norm", "out": "attn_output"}
     names |= {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "down": "ffn_down"}
     for name, shape in spec.tensor_shapes().items():
-        *layer, own, _ = name.replace("layers.", "blk.").split(".")
+        *layer, own, role = name.replace("layers.", "blk.").split(".")
+        if role != "weight" or own not in parts | names:
+            sys.exit(f"This model has {name}, and Llama has not. Name one shaped like {DEFAULT_MODEL}.")
         rows = parts.get(own) or {names[own]: shape[0]}
         for part, tensor in zip(rows, checkpoint.read(name).float().split(list(rows.values())), strict=True):
             stored = kind if tensor.dim() == 2 else gguf.GGMLQuantizationType.F32
