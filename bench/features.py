@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import pairwise
 from pydoc_data.topics import topics
 from queue import SimpleQueue
@@ -19,10 +18,13 @@ from typing import Any
 
 from tokenloom.options import DEFAULT_MODEL, Options
 from tokenloom.params import SamplingParams
-from tokenloom.service import NO_RULES, Service
-from tokenloom.text.chat import Prompt
+from tokenloom.service.jobs import JobSpec
+from tokenloom.service.service import Service
 from tokenloom.text.conversation import Conversation, Message, Output, Rules
-from tokenloom.text.events import Delta, Timings, collect
+from tokenloom.text.prompt.builder import PromptSource
+from tokenloom.text.reply.events import Delta, Timings, collect
+
+NO_RULES = Rules()
 
 
 def start(model: str = DEFAULT_MODEL, **options: Any) -> closing[Service]:
@@ -34,16 +36,13 @@ def fresh(count: int) -> list[int]:
 
 
 def stream(
-    service: Service, prompt: Prompt, tokens: int, rules: Rules = NO_RULES
+    service: Service, prompt: PromptSource, tokens: int, rules: Rules = NO_RULES, scored: bool = False
 ) -> Iterator[tuple[float, Delta]]:
     """Starts at once. Each delta comes with its time."""
-    params = SamplingParams(
-        max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0 if prompt.scored else None
-    )
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0 if scored else None)
     arrivals: SimpleQueue[tuple[float, Delta]] = SimpleQueue()
-    service.start(
-        service.prepare([prompt], params, rules), lambda delta: arrivals.put((time.perf_counter(), delta))
-    )
+    job = service.jobs.build(JobSpec([prompt], params, rules, score_prompt=scored))
+    job.start(lambda delta: arrivals.put((time.perf_counter(), delta)))
 
     def read() -> Iterator[tuple[float, Delta]]:
         while not (arrival := arrivals.get())[1].finish:
@@ -53,8 +52,7 @@ def stream(
     return read()
 
 
-def timed(service: Service, prompt: list[int] | Prompt, tokens: int = 1, rules: Rules = NO_RULES) -> Timings:
-    prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+def timed(service: Service, prompt: PromptSource, tokens: int = 1, rules: Rules = NO_RULES) -> Timings:
     return collect(delta for _, delta in stream(service, prompt, tokens, rules)).timings
 
 
@@ -94,7 +92,7 @@ def grammar() -> None:
         "items": person | {"type": "object", "required": ["name", "about", "age"]},
     }
     with start() as service:
-        prompt = service.chat_prompt(Conversation((Message("user", "List nine people as JSON."),)))
+        prompt = Conversation((Message("user", "List nine people as JSON."),))
         both = (Rules(output=Output("schema", schema)), NO_RULES)
         print(
             "Decoding, constrained / free:",
@@ -105,7 +103,7 @@ def grammar() -> None:
 def smoothness() -> None:
     for budget in (32, 96, 256, 2048):
         with start(max_step_tokens=budget) as service:
-            running = stream(service, Prompt(fresh(8)), 100)
+            running = stream(service, fresh(8), 100)
             first, reader = next(running), timed(service, fresh(2048))
             pause = max(b[0] - a[0] for a, b in pairwise([first, *running]))
         print(f"Steps of {budget}: TTFT {reader.ttft_ms:.0f} ms, longest pause {1000 * pause:.0f} ms")
@@ -114,15 +112,15 @@ def smoothness() -> None:
 def overhead() -> None:
     for quantize in ("none", "int8"):
         with start(quantize=quantize) as service:
-            ((shape, replay),), inside = service.engine.runner.recordings.items(), []
+            ((shape, replay),), inside = service.jobs.thread.engine.runner.recordings.items(), []
 
             def timed_replay(replay: Any = replay, inside: list[float] = inside) -> Any:
                 began, result = time.perf_counter(), replay()
                 inside.append(time.perf_counter() - began)
                 return result
 
-            service.engine.runner.recordings[shape] = timed_replay
-            times = [at for at, _ in stream(service, Prompt(fresh(32)), 256)]
+            service.jobs.thread.engine.runner.recordings[shape] = timed_replay
+            times = [at for at, _ in stream(service, fresh(32), 256)]
         print(f"Outside the kernels ({quantize}): {1 - sum(inside[1:]) / (times[-1] - times[0]):.1%}")
 
 
@@ -133,13 +131,11 @@ def perplexity() -> None:
         found = []
         for quantize in ("none", "int8"):
             with start(model, quantize=quantize) as service:
-                prompts = [
-                    replace(p, tokens=p.tokens[:1000], scored=True) for p in map(service.raw_prompt, texts)
-                ]
+                prompts = [service.prompts.build(text).tokens[:1000] for text in texts]
                 scores = [
                     t.logprob or 0
                     for p in prompts
-                    for _, delta in stream(service, p, 1)
+                    for _, delta in stream(service, p, 1, scored=True)
                     for t in delta.scored
                 ]
             found.append(math.exp(-statistics.fmean(scores)))

@@ -21,10 +21,10 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM
 
 from tokenloom.core.build import build_engine
-from tokenloom.model.devices import describe_device
+from tokenloom.devices.choice import describe_device
 from tokenloom.options import DEFAULT_MODEL, Options
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Request
+from tokenloom.request import Request
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.team import usable_cores
 from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
@@ -55,26 +55,27 @@ def ours(checkpoint: Checkpoint, options: Options) -> Generate:
 def write_gguf(checkpoint: Checkpoint, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     """Only for timing: it has no tokenizer, and its rotary pairs are left in our order."""
     spec, writer = checkpoint.spec, gguf.GGUFWriter(path, "llama")
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     sizes = {
         "context_length": spec.max_context,
         "embedding_length": spec.hidden_size,
-        "feed_forward_length": spec.mlp_size,
-        "block_count": spec.layers,
+        "feed_forward_length": mlp.size,
+        "block_count": len(spec.layers),
         "vocab_size": spec.vocab_size,
-        "attention.head_count": spec.heads,
-        "attention.head_count_kv": spec.kv_heads,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
     }
     for key, size in sizes.items():
         writer.add_uint32(f"llama.{key}", size)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_tokenizer_model("none")
-    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
     parts: dict[str, dict[str, int]] = {
         "qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys},
-        "up": {"ffn_gate": spec.mlp_size, "ffn_up": spec.mlp_size},
+        "up": {"ffn_gate": mlp.size, "ffn_up": mlp.size},
     }
     names = {"embed": "token_embd", "head": "output", "final_norm": "output_norm", "out": "attn_output"}
-    names |= {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "down": "ffn_down"}
+    names |= {"mixer_norm": "attn_norm", "mlp_norm": "ffn_norm", "down": "ffn_down"}
     for name, shape in spec.tensor_shapes().items():
         *layer, own, role = name.replace("layers.", "blk.").split(".")
         if role != "weight" or own not in parts | names:

@@ -22,16 +22,15 @@ import triton.testing
 
 from gate.turns import PREPARING_SECONDS, turn
 from on_triton import DEVICE, HALF, triton_kernels
+from tokenloom.benchmark.in_process import stream_words
 from tokenloom.core.build import build_engine
-from tokenloom.core.direct import stream_words
 from tokenloom.core.engine import Engine
-from tokenloom.core.sizing import weight_bytes
 from tokenloom.core.thread import EngineThread
 from tokenloom.decoding.drafter import Offer
-from tokenloom.model.devices import describe_device
+from tokenloom.devices.choice import describe_device
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Chunk, Outcome, Request
+from tokenloom.request import Outcome, Request, SequenceView
 from tokenloom_bench.load import Concurrency
 from tokenloom_bench.records import Target
 from tokenloom_bench.report import build_report
@@ -83,7 +82,7 @@ def attention() -> None:
         for work, queries, length in (("prefill", PREFILL, PREFILL), ("decode", 1, LONG)):
             blocks = math.ceil(length / BLOCK_SIZE)
             batch = paged_batch([(queries, length)], blocks, device=DEVICE)
-            (kv,) = filled_pool(kernels, KVShape(1, kv_heads, size), batch, blocks).layers
+            kv = filled_pool(kernels, [KVShape(kv_heads, size)], batch, blocks).layers[0]
             q = torch.randn(queries, heads * size, dtype=HALF, device=DEVICE)
             k, v = torch.randn(2, 1, kv_heads, length, size, dtype=HALF, device=DEVICE)
             by_head = q.view(1, queries, heads, size).transpose(1, 2)
@@ -120,7 +119,7 @@ def speeds(engine: Engine) -> dict[str, float]:
 
 
 class Wrong:
-    def offer(self, chunk: Chunk, most: int) -> Offer:
+    def offer(self, sequence: SequenceView, most: int) -> Offer:
         return Offer("wrong", [0] * most, [1.0] * most)
 
 
@@ -148,7 +147,7 @@ def ours(model: str) -> None:
         for work, speed in measured.items():
             figure(f"{work} tok/s", speed)
         # A token reads every weight but the embedding table's. A prompt multiplies by the layers' alone.
-        table, every = spec.vocab_size * spec.hidden_size, weight_bytes(spec, 1)
+        table, every = spec.vocab_size * spec.hidden_size, spec.weight_count()
         read = every - table * (not spec.tied_head)
         figure("decode GB/s", 2 * read * measured["decode"] / 1e9)
         figure("prefill TFLOP/s", 2 * (read - table) * measured["prefill"] / 1e12)

@@ -41,7 +41,7 @@ def family(tmp_path_factory):
     from scripted import Script, save_family
     from serving import serve_here
     from tokenloom.options import Options
-    from tokenloom.service import Service
+    from tokenloom.service.service import Service
 
     @cache
     def start(name):

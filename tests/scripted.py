@@ -3,7 +3,9 @@
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from driving import engine_of
 from tiny_models import CHATML, save_tiny
+from tokenloom.plan import LogitEdits
 
 CALL = """{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}"""
 TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
@@ -62,11 +64,12 @@ class Script:
     """Lifts every token that goes on with `text`, the longest most. After a cut thought it skips ahead."""
 
     def __init__(self, service):
-        self.text, self._tokenizer = "", service.tokenizer
-        self._add_row, service.engine.sampler._add_row = service.engine.sampler._add_row, self._lift
+        self.text, self._tokenizer = "", service.prompts.tokenizer
+        sampler = engine_of(service).sampler
+        self._row, sampler.row = sampler.row, self._lifted_row
 
-    def _lift(self, draws, request, tokens, guessed):
-        self._add_row(draws, request, tokens, guessed)
+    def _lifted_row(self, sequence, guessed):
+        request, tokens = sequence.request, sequence.tokens
         piece, text = self._tokenizer.piece, self.text.encode()
         said = b"".join(map(piece, [*tokens[len(request.prompt) :], *guessed]))
         if b"</think>" in said:
@@ -74,8 +77,5 @@ class Script:
         rest = text[len(said) :] + b"<|im_end|>" if text.startswith(said) else b""
         fitting = [token for token in range(self._tokenizer.size) if rest.startswith(piece(token))]
         lifts = [1000.0 * len(piece(token)) for token in fitting]
-        draws.edits[len(draws) - 1] = (
-            np.array(fitting, np.int32),
-            np.ones(len(fitting), np.float32),
-            np.float32(lifts),
-        )
+        edits = LogitEdits(np.array(fitting, np.int32), np.ones(len(fitting), np.float32), np.float32(lifts))
+        return self._row(sequence, guessed)._replace(edits=edits)

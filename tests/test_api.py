@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from driving import assert_no_block_leaked
+from driving import assert_no_block_leaked, engine_of
 from serving import GPT2, eventually, together, user
 from tiny_models import save_tiny
 from tokenloom import LLM, GenerationError, LoadError, RequestError, SamplingParams
@@ -65,18 +65,18 @@ def test_omitted_settings_come_from_the_generation_config(tmp_path):
 
 
 def test_dropping_a_stream_cancels_it(gpt2):
-    scheduler = gpt2._service.engine.scheduler
+    scheduler = engine_of(gpt2._service).scheduler
     stream = gpt2.stream("Once", SamplingParams(ignore_eos=True))
     next(stream)
     (sequence,) = scheduler.running.values()
     del stream
-    eventually(lambda: not any(scheduler.cache.pool.users))
+    eventually(lambda: not any(scheduler.cache.pool.holders))
     assert sequence.generated < 1000
 
 
 def test_a_step_that_fails_loses_no_block_and_the_engine_goes_on(tiny, monkeypatch):
     with LLM(tiny("llama")) as llm:
-        wanted, engine = llm.generate("The cat", GREEDY).text, llm._service.engine
+        wanted, engine = llm.generate("The cat", GREEDY).text, engine_of(llm._service)
         with monkeypatch.context() as patch, pytest.raises(GenerationError, match="ZeroDivisionError"):
             patch.setattr(engine.runner.kernels, "sample", lambda *_: 1 / 0)
             llm.generate("The cat", GREEDY)
@@ -84,6 +84,49 @@ def test_a_step_that_fails_loses_no_block_and_the_engine_goes_on(tiny, monkeypat
         assert llm.generate("The cat", GREEDY).text == wanted
     with pytest.raises(GenerationError, match="closed"):
         llm.generate("The cat")
+
+
+CLOSING = """
+import gc, sys, weakref
+import psutil
+gc.disable()
+from tokenloom import LLM, GenerationError, RequestError, SamplingParams
+
+llm = LLM(sys.argv[1], device="cpu", draft=sys.argv[1], speculate=2, cache_dir=sys.argv[2])
+engine = llm._service._thread.engine
+runners = engine.runner, engine.speculator.model.runner
+parts = [engine.scheduler.cache, engine.runner.kernels, *(runner.pool.blocks for runner in runners)]
+parts = [weakref.ref(part) for part in parts + [runner.decoder.embedding.data for runner in runners]]
+del engine, runners
+
+# What a user may well still hold: a stream that is half read, one not begun, and an error with its traceback.
+half_read, unread = llm.stream("The cat", SamplingParams(ignore_eos=True)), llm.stream("The cat")
+next(half_read)
+llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=4, repetition_penalty=1.2))
+try:
+    llm.generate([-1])
+except RequestError as error:
+    kept = error
+before = psutil.Process().memory_info().rss
+llm.close()
+print([type(part()).__name__ for part in parts if part() is not None])
+print(before - psutil.Process().memory_info().rss)
+for stream in (half_read, unread):
+    try:
+        list(stream)
+    except GenerationError as error:
+        print(error)
+"""
+
+
+def test_closing_frees_the_model_at_once_without_the_collector(tiny, tmp_path):
+    model = tiny("llama", vocab_size=100_000, max_position_embeddings=4096)  # its embedding table is 51 MB
+    done = subprocess.run([sys.executable, "-c", CLOSING, model, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    alive, freed, *errors = done.stdout.splitlines()
+    assert alive == "[]"
+    assert int(freed) > 2 * 51e6
+    assert errors == ["The engine has been closed. Make a new LLM."] * 2
 
 
 def test_a_model_that_cannot_load_raises_load_error(tmp_path):

@@ -14,6 +14,8 @@ from tokenloom import LLM, SamplingParams
 GUIDE = Path(__file__).parents[1] / "docs/guide"
 TEXT = "Rain fell on the roof, and rain fell on the road, and rain"
 
+REUSING, GUESSING = {"prefix_hashing.py", "tiny_server.py"}, {"speculation.py", "tiny_server.py"}
+
 
 @pytest.fixture(scope="module")
 def expected():
@@ -28,5 +30,6 @@ def expected():
 def test_a_chapter_gives_the_engines_tokens(script, expected):
     output = subprocess.check_output([sys.executable, GUIDE / script, TEXT], text=True)
     assert json.loads(output.splitlines()[-1]) == expected
-    assert re.findall(r"Found (\d+)", output) in ([], ["0", "12"])
-    assert all(int(runs) < 16 for runs in re.findall(r"in (\d+) runs", output))
+    assert re.findall(r"Found (\d+)", output) == (["0", "12"] if script in REUSING else [])
+    runs = [int(count) for count in re.findall(r"16 tokens in (\d+) runs", output)]
+    assert (bool(runs) and max(runs) < 16) == (script in GUESSING)

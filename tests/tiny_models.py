@@ -96,6 +96,7 @@ TINY = {
         sharded=True,
         dtype=torch.bfloat16,
     ),
+    "smollm3": Tiny("smollm3", shape(64, 4, 2, num_hidden_layers=5, pad_token_id=0)),
 }
 
 

@@ -6,13 +6,14 @@ Each is timed as one call from Python. One matrix fits a CPU's cache, so a whole
 import pytest
 import torch
 
-from draws import settings
-from tokenloom.model.devices import choose_device, open_kernels
+from sampling_settings import settings
+from tokenloom.devices.choice import choose_device, open_kernels
 from tokenloom.options import Options
 from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.formats import FORMATS
 from tokenloom_kernels.operands import KVShape, Norm, SampleBatch
 
-DEVICE, HIDDEN, MLP, VOCABULARY, KV = choose_device(Options()), 960, 2560, 49152, KVShape(1, 5, 64)
+DEVICE, HIDDEN, MLP, VOCABULARY, KV = choose_device(Options()), 960, 2560, 49152, KVShape(5, 64)
 every_size = pytest.mark.parametrize("rows", [1, 16, 96])
 
 
@@ -34,9 +35,9 @@ def noise(*shape):
 
 
 @every_size
-@pytest.mark.parametrize("pack", ["pack", "pack_int8"])
-def test_linear(ops, timed, rows, pack):
-    timed(ops.linear, noise(rows, HIDDEN), getattr(ops, pack)(noise(2 * MLP, HIDDEN)))
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_linear(ops, timed, rows, format):
+    timed(ops.linear, noise(rows, HIDDEN), ops.pack(noise(2 * MLP, HIDDEN), None, format))
 
 
 @every_size
@@ -65,7 +66,7 @@ def test_rotate_and_store(ops, timed, rows):
     timed(
         ops.rotate_and_store,
         noise(rows, 1600),
-        ops.new_pool(KV, 4).layers[0],
+        ops.new_pool([KV], 4).layers[0],
         batch,
         noise(128, 64).float(),
         None,
@@ -79,7 +80,7 @@ def test_attention(ops, timed, rows, length):
     timed(
         ops.attention,
         noise(rows, HIDDEN),
-        filled_pool(ops, KV, batch, 64).layers[0],
+        filled_pool(ops, [KV], batch, 64).layers[0],
         batch,
         0.125,
         True,

@@ -8,7 +8,8 @@ import pytest
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Pick, Request
+from tokenloom.plan import SampledToken, results_of
+from tokenloom.request import Request
 
 
 @pytest.mark.parametrize("blocks", [100, 10_000, 200_000])
@@ -18,7 +19,7 @@ def test_step(benchmark, blocks):
 
     def step():
         scheduler.add(Request(prompt=random.choices(range(50_000), k=256), params=params, max_tokens=1))
-        return scheduler.commit(scheduler.plan(), [Pick(0)])
+        return scheduler.commit(results_of(scheduler.plan(), [SampledToken(0)]))
 
     while cache.pool.free:
         step()

@@ -11,6 +11,8 @@ from tokenloom_bench.records import BenchError, Json, Target
 
 def remote_target(client: httpx.Client, name: str = "", model: str | None = None) -> Target:
     """`client` has the base URL, ending in /v1, and any key."""
+    from httpx_sse import EventSource  # late, so that `bench --random` runs on the GPU gate's few packages
+
     try:
         cards = client.get("/models").raise_for_status().json()["data"]
         card = {"id": model} | next((each for each in cards if model in (None, each["id"])), {})
@@ -29,9 +31,10 @@ def remote_target(client: httpx.Client, name: str = "", model: str | None = None
             if response.is_error:
                 response.read()
                 raise BenchError(f"HTTP {response.status_code}: {response.text}")
-            for line in response.iter_lines():
-                if line.startswith("data:") and line[5:].strip() != "[DONE]":
-                    yield json.loads(line[5:])
+            response.headers["content-type"] = "text/event-stream"  # the library insists, and some don't say
+            for event in EventSource(response).iter_sse():
+                if event.data.strip() not in ("", "[DONE]"):
+                    yield event.json()
 
     def acceptance() -> Json:
         return client.get("/stats").json()["acceptance"] if ours else {}

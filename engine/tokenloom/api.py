@@ -9,10 +9,12 @@ from typing import Any, Self
 from tokenloom.errors import GenerationError
 from tokenloom.options import DEFAULT_MODEL, Options
 from tokenloom.params import SamplingParams
-from tokenloom.service import Job, Service
+from tokenloom.service.jobs import Job, JobSpec
+from tokenloom.service.service import Service
 from tokenloom.text.conversation import Conversation
-from tokenloom.text.events import Delta, Reply, collect, raise_if_failed
-from tokenloom.text.messages import read_messages
+from tokenloom.text.prompt.builder import PromptSource
+from tokenloom.text.prompt.messages import read_messages
+from tokenloom.text.reply.events import Delta, Reply, collect, raise_if_failed
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -34,8 +36,7 @@ class LLM:
 
     def stream(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Iterator[Delta]:
         """`generate`, a piece at a time. Dropping the iterator cancels the rest."""
-        service = self._service
-        return self._run(service.prepare([service.raw_prompt(prompt)], params or SamplingParams()))
+        return self._run(self._job(prompt, params))
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Reply:
         """Answers messages in OpenAI's format: [{"role": "user", "content": "Hello"}]."""
@@ -43,11 +44,10 @@ class LLM:
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None) -> Iterator[Delta]:
         """`chat`, a piece at a time. Dropping the iterator cancels the rest."""
-        prompt = self._service.chat_prompt(Conversation(read_messages(messages)))
-        return self._run(self._service.prepare([prompt], params or SamplingParams()))
+        return self._run(self._job(Conversation(read_messages(messages)), params))
 
     def close(self) -> None:
-        """Stops the engine's threads and lets go of the model's memory."""
+        """Stops the engine's threads and frees the model's memory, at once."""
         self._close()
         self._loaded = None
 
@@ -63,10 +63,13 @@ class LLM:
             raise GenerationError("This LLM has been closed. Make a new one.")
         return self._loaded
 
+    def _job(self, source: PromptSource, params: SamplingParams | None) -> Job:
+        return self._service.jobs.build(JobSpec([source], params or SamplingParams()))
+
     def _run(self, job: Job) -> Iterator[Delta]:
-        service, unfinished = self._service, len(job.writers)
+        unfinished = len(job.writers)
         deltas: SimpleQueue[Delta] = SimpleQueue()
-        service.start(job, deltas.put)
+        job.start(deltas.put)
         try:
             while unfinished:
                 delta = deltas.get()
@@ -75,4 +78,4 @@ class LLM:
                 yield delta
         finally:
             if unfinished:
-                service.cancel(job)
+                job.cancel()

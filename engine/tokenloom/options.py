@@ -15,7 +15,7 @@ SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECAS
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
-Kernels = Literal["auto", "reference"]
+KernelChoice = Literal["auto", "reference"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +25,7 @@ class Options:
     device: Device = "auto"
     dtype: Dtype = "auto"
     quantize: Literal["none", "int8"] = "none"
-    kernels: Kernels = "auto"
+    kernels: KernelChoice = "auto"
     threads: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None

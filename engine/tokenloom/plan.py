@@ -1,84 +1,68 @@
-"""The small records that cross the engine's layers. All of them speak in token ids."""
+"""One step of the engine, as plain data: what the model is to compute, and what came of it.
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+A step runs the model once, on a chunk of tokens from each of several sequences. Every token is one row in
+the model's matrices. A row that is an "output" goes all the way to logits, and a token is sampled from it:
+the token for the next position. Nothing here points into the scheduler's own state, so a step means the
+same whenever it is read.
+"""
 
-from tokenloom.params import SamplingParams
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
-
-
-class Grammar(Protocol):
-    """Which tokens may follow. `tokens` only ever grows from one call to the next; guesses come and go."""
-
-    @property
-    def error(self) -> str | None: ...
-
-    def allows(self, tokens: list[int], guessed: Sequence[int]) -> int:
-        """How many of the guesses."""
-
-    def mask(self, tokens: list[int], guessed: Sequence[int]) -> bytes | None:
-        """A bit for each token id, lowest first, in whole 32-bit words."""
-
-    def forced(self, tokens: list[int]) -> list[int]: ...
-
-
-@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True, kw_only=True)
-class Request:
-    """One choice of one prompt. Requests are told apart by identity."""
-
-    prompt: list[int]
-    params: SamplingParams
-    max_tokens: int  # at least 1, and no more than the context has room for
-    scope: bytes = bytes(32)  # it shares blocks only with requests of the same
-    seed: int = 0
-    choice: int = 0
-    end_tokens: frozenset[int] = frozenset()
-    grammar: Grammar | None = None
-    score_prompt: bool = False
-    steps: "list[Step] | None" = None  # if it is traced, the engine adds to these
-    prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
-    # Called with each token as it is committed; True ends the reply there.
-    should_stop: Callable[[int], bool] = lambda token: False
-    arrived: float = field(default_factory=time.perf_counter)
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One sequence's share of a step: compute [start:stop] of its tokens followed by its guesses."""
+    """One sequence's share of a step: the tokens whose keys and values it computes."""
 
-    request: Request
-    tokens: list[int]  # the prompt and the reply so far
-    start: int
-    stop: int
-    blocks: list[int]
-    outputs: int  # how many of the last rows need logits
-    guesses: tuple[int, ...] = ()
-    drafter: str = ""
-
-    @property
-    def fed(self) -> list[int]:
-        known = len(self.tokens)
-        guessed = self.guesses[max(self.start - known, 0) : max(self.stop - known, 0)]
-        return [*self.tokens[self.start : self.stop], *guessed]
+    tokens: tuple[int, ...]
+    start: int  # the position of the first of them
+    blocks: tuple[int, ...]  # the sequence's block table: where in the KV pool its keys and values lie
+    outputs: int  # how many of the last rows need logits: 0 in the middle of a prompt, and usually 1
+    request_id: int = 0
+    decoding: bool = False  # it continues a reply from its newest token, and reads no prompt
+    scored: int = 0  # how many of the first outputs only score the prompt's next token, which is known
+    guesses: tuple[int, ...] = ()  # the last of `tokens`, if they are only guessed
+    drafter: str = ""  # who guessed them
 
     @property
-    def decoding(self) -> bool:
-        return self.start == len(self.tokens) - 1 >= len(self.request.prompt)
+    def stop(self) -> int:
+        """The position after its last token."""
+        return self.start + len(self.tokens)
 
-    @property
-    def tokens_left(self) -> int:
-        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+class LogitEdits(NamedTuple):
+    """Changes to a few of a row's logits, for penalties and bias."""
+
+    tokens: NDArray[np.int32]
+    penalties: NDArray[np.float32]  # each divides its token's logit, or multiplies it if that is negative
+    shifts: NDArray[np.float32]  # and then this is added
+
+
+class RowSampling(NamedTuple):
+    """How one row of logits becomes a token. The defaults take the highest logit."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise_key: bytes = bytes(8)  # fixes the row's random numbers
+    logprobs: int | None = None  # report the token's log-probability, and this many likeliest tokens
+    edits: LogitEdits | None = None
+    mask: bytes | None = None  # a bit for each token id that a grammar allows
 
 
 @dataclass(frozen=True, slots=True)
-class StepPlan:
-    chunks: list[Chunk]
+class Step:
+    chunks: tuple[Chunk, ...]
+    sampling: tuple[RowSampling, ...]  # one for each output, chunk after chunk
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     """The token chosen from one row of logits. It is negative if the row had nothing to choose."""
 
     token: int
@@ -86,47 +70,33 @@ class Pick(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its log-probability
 
 
-class Step(NamedTuple):
-    """What became of a chunk, for those who watch."""
+@dataclass(frozen=True, slots=True)
+class ChunkResult:
+    chunk: Chunk
+    scored: tuple[SampledToken, ...]  # tokens of the prompt, with their log-probabilities
+    sampled: tuple[SampledToken, ...]  # new tokens for the reply: the accepted guesses, and one more
+    accepted: int  # how many of the chunk's guesses were right
 
-    number: int
+
+def results_of(chunks: Sequence[Chunk], outputs: Sequence[SampledToken]) -> list[ChunkResult]:
+    """Hands each chunk its own outputs, and judges its guesses.
+
+    A guess is accepted if the model sampled that same token itself. After a wrong guess, every later row
+    of the chunk has seen a wrong token, so those rows are dropped.
+    """
+    results, rows = [], iter(outputs)
+    for chunk in chunks:
+        scored, sampled = tuple(islice(rows, chunk.scored)), tuple(islice(rows, chunk.outputs - chunk.scored))
+        accepted = 0
+        while accepted < len(chunk.guesses) and chunk.guesses[accepted] == sampled[accepted].token:
+            accepted += 1
+        results.append(ChunkResult(chunk, scored, sampled[: accepted + 1], accepted))
+    return results
+
+
+class StepRecord(NamedTuple):
+    """What one step did for one sequence, kept for the inspector."""
+
+    number: int  # of the step, since the engine started
     seconds: float
-    start: int
-    stop: int
-    blocks: tuple[int, ...]
-    decoding: bool
-    guesses: tuple[int, ...]
-    drafter: str
-    picks: tuple[Pick, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """How a request ended and what it cost. Times are seconds since it arrived."""
-
-    reason: FinishReason
-    generated_tokens: int
-    cached_tokens: int
-    computed_tokens: int  # how far its keys and values reached, cached ones included
-    drafted: int
-    accepted: int
-    started: float
-    first_token: float
-    finished: float
-    error: str | None = None
-
-    @classmethod
-    def failed(cls, error: str) -> "Outcome":
-        """For a request whose sequence is out of reach."""
-        return cls("error", 0, 0, 0, 0, 0, 0, 0, 0, error)
-
-
-@dataclass(frozen=True, slots=True)
-class TokenEvent:
-    """What one step did for one request. The last event has an outcome."""
-
-    request: Request
-    picks: tuple[Pick, ...]
-    outcome: Outcome | None = None
-    cached_tokens: int = 0
-    scored: tuple[Pick, ...] = ()  # the prompt's own tokens, with their log-probabilities
+    result: ChunkResult

@@ -1,1 +1,1 @@
-"""One set of operations and three back ends: plain PyTorch, Numba on CPU and Triton on CUDA."""
+"""The operations of `interface.py`, on three back ends: plain PyTorch, Numba on CPU and Triton on CUDA."""

@@ -11,8 +11,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, KVPool, KVShape, PagedBatch
-from tokenloom_kernels.reference import ReferenceKernels
 
 
 def paged_batch(
@@ -57,13 +57,13 @@ def paged_batch(
 
 
 def filled_pool(
-    kernels: ReferenceKernels, kv_shape: KVShape, batch: PagedBatch, blocks: int, seed: int = 0
+    kernels: Kernels, layers: list[KVShape], batch: PagedBatch, blocks: int, seed: int = 0
 ) -> KVPool:
     """A pool in the back end's own layout: normal noise in the batch's slots, and NaN in the rest.
 
     The noise depends on the seed and the lengths, not on the layout or the block tables.
     """
-    pool = kernels.new_pool(kv_shape, blocks)
+    pool = kernels.new_pool(layers, blocks)
     generator = torch.Generator().manual_seed(seed)
     live = [torch.empty(0, dtype=torch.int64)]
     for start, length in zip(batch.table_starts.tolist(), batch.lengths.tolist(), strict=True):
@@ -71,9 +71,9 @@ def filled_pool(
         table = batch.block_ids.cpu().long()[start + positions // BLOCK_SIZE]
         live.append(table * BLOCK_SIZE + positions % BLOCK_SIZE)
     slots = torch.cat(live).to(pool.blocks.device)
-    for layer in pool.layers:
+    for layer, shape in zip(pool.layers, layers, strict=True):
         for part in (layer.keys, layer.values):
-            noise = torch.randn(len(slots), kv_shape.kv_heads, kv_shape.head_size, generator=generator)
+            noise = torch.randn(len(slots), shape.kv_heads, shape.head_size, generator=generator)
             part.fill_(math.nan)
             part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = noise.to(part)
     return pool

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from tokenloom_kernels.formats import WeightFormat
+
 BLOCK_SIZE = 32  # tokens in one block of the KV pool
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -22,11 +24,12 @@ class DeviceError(Exception):
 class Matrix:
     """The weights of y = x W^T + b, in the layout of the back end that packed them."""
 
+    format: WeightFormat
     data: Tensor
     bias: Tensor | None
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # if it is kept in int8
+    scales: Tensor | None = None  # where the layout keeps them apart from `data`
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,8 @@ class Norm:
 
 
 class KVShape(NamedTuple):
-    layers: int
+    """What one attention layer stores for each token."""
+
     kv_heads: int
     head_size: int
 
@@ -92,7 +96,7 @@ class PagedBatch:
 
 @dataclass(frozen=True, slots=True)
 class SampleBatch:
-    """How to pick a token from each row of logits. `ReferenceKernels.sample` gives the meaning."""
+    """How to pick a token from each row of logits. `Kernels.sample` gives the meaning."""
 
     temperatures: Tensor  # [rows] fp32; 0 is greedy
     top_ks: Tensor  # [rows]; 0 keeps all

@@ -1,18 +1,19 @@
-"""Each operation in plain PyTorch: its definition, and the oracle that the fast kernels are held to.
+"""The plainest back end: each operation in a few lines of PyTorch.
 
-The other back ends subclass this one and keep its names and arguments. Arithmetic is fp32. Between
-operations, activations are in the model's dtype here and on CUDA, and in fp32 on the CPU kernels;
-the residual stream is fp32 everywhere.
+It is the one to read, and the oracle that the fast kernels are held to. `interface.py` says what each
+operation means.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels import int8
+from tokenloom_kernels import int8, plain_pool
+from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
+from tokenloom_kernels.interface import NO_TOKEN, Kernels
 from tokenloom_kernels.noise import gumbel
 from tokenloom_kernels.operands import (
     BLOCK_SIZE,
@@ -25,82 +26,35 @@ from tokenloom_kernels.operands import (
     PagedBatch,
     SampleBatch,
     Scores,
-    StepShape,
 )
 
-ARITHMETIC_REVISION = 1  # raise it when a kernel's order of sums changes: disk caches are keyed by it
-SLAB = 2048  # outputs of a matrix that are held in fp32 at a time
-NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing to pick
+# What each format does to the weights. This back end then keeps them as floats, and so saves no memory.
+ROUNDINGS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {
+    FLOAT: lambda weight: weight,
+    INT8: lambda weight: int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]),
+}
 
 
-class ReferenceKernels:
-    exact = False  # whether a row's bits are the same in any batch
-    strip = 1  # outputs in one step along the first dimension of a packed matrix
-    self_test = False  # whether it is checked against this class before it serves
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-
+class ReferenceKernels(Kernels):
     def describe(self) -> str:
         return "reference (plain PyTorch)"
 
-    @property
-    def arithmetic(self) -> str:
-        """Differs between back ends whose keys and values may differ in any bit."""
-        return f"{type(self).__name__} {self.device.type} {self.dtype} {self.exact} {ARITHMETIC_REVISION}"
-
-    def close(self) -> None:
-        """Gives back threads or whatever else outlives the tensors."""
-
-    # Layouts
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Takes an [outputs, inputs] matrix into this back end's memory and layout."""
-        data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
+        rounded = ROUNDINGS[format](weight)
+        data = rounded.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Matrix(data, bias, *weight.shape)
-
-    def pack_int8(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """As `pack`, in 8 bits. Each back end rounds in its own way. This one saves no memory."""
-        return self.pack(int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]), bias)
+        return Matrix(format, data, bias, weight.shape[0], weight.shape[1])
 
     def unpack(self, matrix: Matrix) -> Tensor:
-        """[outputs, inputs]"""
         return matrix.data
 
-    def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
-        """[stop - start, inputs] fp32, without unpacking the rest."""
-        first, last = start // self.strip, math.ceil(stop / self.strip)
-        scales = None if matrix.scales is None else matrix.scales[first:last]
-        part = Matrix(matrix.data[first:last], None, stop - first * self.strip, matrix.inputs, scales)
-        return self.unpack(part)[start % self.strip :].float()
+    def block_elements(self, layers: Sequence[KVShape]) -> int:
+        return plain_pool.block_elements(layers)
 
-    def slabs(self, matrix: Matrix) -> Iterator[Tensor]:
-        for start in range(0, matrix.outputs, SLAB):
-            yield self.unpack_rows(matrix, start, min(start + SLAB, matrix.outputs))
-
-    def block_elements(self, shape: KVShape) -> int:
-        return shape.layers * shape.kv_heads * 2 * BLOCK_SIZE * shape.head_size
-
-    def new_pool(self, shape: KVShape, blocks: int) -> KVPool:
-        memory = torch.empty(blocks, self.block_elements(shape), dtype=self.dtype, device=self.device)
-        view = memory.view(blocks, shape.layers, shape.kv_heads, 2, BLOCK_SIZE, shape.head_size)
-        return KVPool(memory, tuple(KVLayer(*layer.unbind(2)) for layer in view.unbind(1)))
-
-    # Recording
-
-    def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
-        """A step is padded to the first of these that holds it, or else runs operation by operation."""
-        return []
-
-    def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
-        """A function that runs `step` on whatever `batch` holds by then. It may reuse its result's memory."""
-        return lambda: step(batch)
-
-    # The model's operations
+    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
+        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        """[tokens, inputs] fp32: rows of the table."""
         return table.data[ids].float()
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -112,13 +66,11 @@ class ReferenceKernels:
         return torch.addmm(matrix.bias, x, matrix.data.T)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `update` to the residual stream in place, and returns the stream normalised."""
         if update is not None:
             residual += update
         return normalise(residual, norm).to(self.dtype)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """f(x), or where x is a gate and a value side by side, f(gate) * value."""
         if not gated:
             return ACTIVATIONS[activation](x.float()).to(self.dtype)
         gate, value = x.float().chunk(2, dim=1)
@@ -132,12 +84,6 @@ class ReferenceKernels:
         rotary: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
-        """Puts each token's keys and values in its slot, and returns its queries.
-
-        qkv is [tokens, (heads + 2 kv_heads) * head_size]. Each query and key head is first
-        normalised by `head_norms` (RMS, no bias), then turned by its position's row of `rotary`:
-        [positions, head_size] fp32, cosines then sines.
-        """
         _, kv_heads, _, head_size = kv.keys.shape
         heads = qkv.float().unflatten(1, (-1, head_size))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -154,12 +100,6 @@ class ReferenceKernels:
     def attention(
         self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
     ) -> Tensor:
-        """softmax(scale q k^T) v over each sequence's own blocks; [tokens, heads * head_size] in and out.
-
-        A sequence's queries are its last tokens. `causal` hides later positions, and `window`
-        hides those that are that many or more behind. Query heads share KV heads in equal,
-        consecutive groups. What padding rows hold afterwards is undefined.
-        """
         head_size = kv.keys.shape[3]
         out = torch.zeros_like(q)
         starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
@@ -174,14 +114,7 @@ class ReferenceKernels:
                 out[rows] = (weights @ values).transpose(0, 1).flatten(1).to(out.dtype)
         return out
 
-    # Choosing tokens
-
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        """[rows] int32: the argmax of each row's edited, masked, scaled, filtered logits plus Gumbel noise.
-
-        The filters apply in the order top-k, top-p, min-p, and each keeps every token that ties
-        with the last one kept. Greedy ties go to the lower id. `logits` is left as it was.
-        """
         picks = []
         for row, raw in enumerate(logits):
             z = raw.to(torch.float32, copy=True)
@@ -206,10 +139,6 @@ class ReferenceKernels:
         return torch.tensor(picks, dtype=torch.int32, device=logits.device)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
-        """The log-probability of each row's token, and the row's `count` likeliest tokens.
-
-        A token of NO_TOKEN is scored as token 0.
-        """
         logprobs = logits.float().log_softmax(dim=1)
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
         chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]

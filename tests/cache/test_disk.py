@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import random_tokens
+from driving import engine_of, random_tokens
 from serving import TEXT, eventually, serve, together
 from tokenloom import LLM, LoadError, SamplingParams
 from tokenloom.cache import files
@@ -122,7 +122,7 @@ def test_a_second_server_does_without_the_folder_until_the_first_stops(start, ca
         assert "Another server is using" in caplog.text
         assert ask(second, [*PROMPT[:40], 5])[1] == 0
         first.close()
-        eventually(lambda: second._service.engine.scheduler.cache.disk._owned)
+        eventually(lambda: engine_of(second._service).scheduler.cache.disk._owned)
         assert ask(second) == (cold, 99)
 
 

@@ -12,6 +12,7 @@ MODELS = {
     "smol": (SMOL, torch.bfloat16),
     "int8": ("llama", torch.bfloat16),
     "gpt2": ("gpt2", torch.float32),
+    "smollm3": ("smollm3", torch.bfloat16),
     "windowed": ("qwen3-yarn", torch.bfloat16),
 }
 LENGTHS = (90, 1, 33, 64, 120)

@@ -4,14 +4,20 @@ A stand-in writes into each slot the whole text up to that token, and checks eve
 attention would read. A wrong block, a stale one or a missed copy therefore fails at once.
 """
 
+import random
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from driving import assert_no_block_leaked
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.scheduler import Scheduler
+from tokenloom.decoding.drafter import Offer
+from tokenloom.decoding.speculator import with_guesses
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Pick, Request
+from tokenloom.plan import Chunk, SampledToken, results_of
+from tokenloom.request import Request
 
 BLOCK = 4
 
@@ -27,12 +33,14 @@ def ask(prompt, max_tokens=1, priority=False, **more):
 
 
 class Loop:
-    def __init__(self, blocks=16, step_tokens=8, max_running=4, reuse=True):
+    def __init__(self, blocks=16, step_tokens=8, max_running=4, reuse=True, guess_seed=None):
         self.scheduler = Scheduler(
             PagedCache(self, blocks, BLOCK, b"model", reuse), step_tokens, max_running, step_tokens
         )
         self.memory = [[None] * BLOCK for _ in range(blocks)]
         self.replies, self.outcomes, self.computed = {}, {}, 0
+        self.guesser = None if guess_seed is None else random.Random(guess_seed)
+        self.drafted = self.accepted = 0
 
     def copy_block(self, source, target):
         self.memory[target] = list(self.memory[source])
@@ -43,26 +51,43 @@ class Loop:
             self.scheduler.add(request)
 
     def step(self):
-        plan, picks = self.scheduler.plan(), []
-        assert 0 < sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.scheduler.step_tokens
-        for chunk in plan.chunks:
-            self.computed += chunk.stop - chunk.start
+        chunks, running = self.scheduler.plan(), self.scheduler.running
+        assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.step_tokens
+        if self.guesser:
+            offers = {c.request_id: self.guess(running[c.request_id]) for c in chunks if c.decoding}
+            chunks = [with_guesses(chunk, offers, running) for chunk in chunks]
+        texts = [(*running[chunk.request_id].tokens[: chunk.start], *chunk.tokens) for chunk in chunks]
+        for chunk, text in zip(chunks, texts, strict=True):
+            self.computed += len(chunk.tokens)
             for at in range(chunk.start, chunk.stop):
-                self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = chunk.tokens[: at + 1]
-        for chunk in plan.chunks:
+                self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = text[: at + 1]
+        outputs = []
+        for chunk, text in zip(chunks, texts, strict=True):
             for at in range(chunk.stop):
-                assert self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] == chunk.tokens[: at + 1]
-            picks += [Pick(next_token(chunk.tokens))] * chunk.outputs
-        self.record(self.scheduler.commit(plan, picks))
-        return plan
+                assert self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] == text[: at + 1]
+            ends = range(chunk.stop - chunk.outputs + 1, chunk.stop + 1)
+            outputs += [SampledToken(next_token(text[:end])) for end in ends]
+        self.record(self.scheduler.commit(results_of(chunks, outputs)))
+        return chunks
+
+    def guess(self, sequence):
+        """As many as fit of a few guesses, each right two times in three."""
+        wanted = self.guesser.randrange(min(sequence.tokens_left, 7))
+        text, right_so_far = list(sequence.tokens), True
+        for _ in range(count := self.scheduler.reserve(sequence.request.id, wanted)):
+            right = self.guesser.random() < 2 / 3
+            text.append((next_token(text) + (not right)) % 3)
+            right_so_far &= right
+            self.drafted, self.accepted = self.drafted + 1, self.accepted + right_so_far
+        return Offer("test", text[len(sequence.tokens) :], [0.5] * count)
 
     def cancel(self, request):
-        self.record(self.scheduler.finish(request, "cancelled"))
+        self.record(self.scheduler.finish(request.id, "cancelled"))
 
     def record(self, events):
         for event in events:
             assert event.request not in self.outcomes
-            self.replies[event.request] += [pick.token for pick in event.picks]
+            self.replies[event.request] += [pick.token for pick in event.sampled]
             if event.outcome:
                 self.outcomes[event.request] = event.outcome
 
@@ -94,9 +119,17 @@ ACTION = st.one_of(ARRIVAL, ARRIVAL, st.just("step"), st.just("step"), st.intege
 
 
 @settings(max_examples=400)
-@given(st.lists(ACTION, min_size=10, max_size=60), st.integers(6, 10), st.integers(1, 12), st.booleans())
-def test_every_live_request_finishes_rightly_and_no_block_leaks(actions, blocks, step_tokens, reuse):
-    loop = Loop(blocks, step_tokens, min(step_tokens, 4), reuse)
+@given(
+    st.lists(ACTION, min_size=10, max_size=60),
+    st.integers(6, 10),
+    st.integers(1, 12),
+    st.booleans(),
+    st.none() | st.integers(0, 99) | st.integers(100, 999),
+)
+def test_every_live_request_finishes_rightly_and_no_block_leaks(
+    actions, blocks, step_tokens, reuse, guess_seed
+):
+    loop = Loop(blocks, step_tokens, min(step_tokens, 4), reuse, guess_seed)
     for action in actions:
         if isinstance(action, tuple):
             loop.add(ask(action[0] + action[1], *action[2:]))
@@ -109,6 +142,24 @@ def test_every_live_request_finishes_rightly_and_no_block_leaks(actions, blocks,
     for request, reply in loop.replies.items():
         cut = len(reply) if loop.outcomes[request].reason == "cancelled" else None
         assert reply == expected_reply(request)[:cut]
+    assert sum(outcome.drafted for outcome in loop.outcomes.values()) == loop.drafted
+    assert sum(outcome.accepted for outcome in loop.outcomes.values()) == loop.accepted
+
+
+def test_an_accepted_guess_is_not_computed_again_and_a_rejected_one_is_not_cached():
+    loop, first = Loop(guess_seed=1), ask([1, 2], 40)
+    loop.finish(first)
+    assert 0 < loop.accepted < loop.drafted
+    assert loop.computed == 2 + 39 + loop.drafted - loop.accepted
+    assert loop.finish(ask([1, 2, *loop.replies[first], 0])) == [2 + 39]
+
+
+def test_a_planned_step_stays_as_it_was_while_its_sequence_goes_on():
+    loop = Loop()
+    loop.add(ask([1, 2, 0], 9))
+    (chunk,) = loop.step()
+    loop.finish()
+    assert replace(chunk, request_id=0) == Chunk((1, 2, 0), start=0, blocks=(0,), outputs=1)
 
 
 def test_reuse_goes_past_the_last_whole_block_but_spares_the_last_token():
@@ -145,7 +196,7 @@ def test_twins_of_different_scopes_neither_wait_nor_share():
     loop = Loop(step_tokens=40)
     requests = [ask(range(18), scope=scope) for scope in (b"a", b"b")]
     loop.add(*requests)
-    assert [chunk.stop - chunk.start for chunk in loop.step().chunks] == [18, 18]
+    assert [len(chunk.tokens) for chunk in loop.step()] == [18, 18]
     assert loop.finish(ask(range(18), scope=b"c"), ask(range(18), scope=b"a")) == [0, 17]
 
 
@@ -173,7 +224,7 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     loop, stream = Loop(blocks=32), ask([1], 20)
     loop.add(stream, ask(range(50, 120)))
     for steps in range(1, 9):
-        assert len(loop.step().chunks) == 2
+        assert len(loop.step()) == 2
         assert len(loop.replies[stream]) == steps
 
 

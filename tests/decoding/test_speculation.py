@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from driving import new_engine, picks_of, random_tokens, request, run
 from serving import CHAT, GPT2, SMOL, user
 from tokenloom import LLM, LoadError, SamplingParams
-from tokenloom.decoding import speculator
+from tokenloom.decoding import draft_model, speculator
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.lookup import Repeats
 
@@ -30,8 +30,8 @@ class Scripted:
     def __init__(self, replies, right):
         self.replies, self.right = replies, right
 
-    def offer(self, chunk, most):
-        ahead = self.replies[chunk.request][len(chunk.tokens) - len(chunk.request.prompt) :]
+    def offer(self, sequence, most):
+        ahead = self.replies[sequence.request][sequence.generated :]
         tokens = [pick.token + (at >= self.right) for at, pick in enumerate(ahead)]
         return Offer(
             "scripted",
@@ -55,6 +55,24 @@ def replies(plain):
     return dict(zip(asked, picks_of(plain, *asked), strict=True))
 
 
+def use_a_scripted_clock(monkeypatch, engine, free_rows):
+    """A step takes as long as its rows, but no less than `free_rows`. A pass of the draft is nearly free."""
+    clock = SimpleNamespace(now=0.0)
+
+    def timed(runner, seconds):
+        def run(step, real_run=runner.run):
+            clock.now += seconds(step)
+            return real_run(step)
+
+        monkeypatch.setattr(runner, "run", run)
+
+    timed(engine.runner, lambda step: max(len(step.sampling), free_rows))
+    if model := engine.speculator.model:
+        timed(model.runner, lambda step: 0.01)
+    for module in (speculator, draft_model):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+
 def scripted(tiny, replies, right, **options):
     engine = new_engine(tiny("llama"), speculate=5, **options)
     engine.speculator.drafters = [Scripted(replies, right)]
@@ -76,15 +94,16 @@ def test_right_and_wrong_guesses_change_nothing(tiny, replies, right):
 @pytest.mark.parametrize(
     "draft", [None, ("llama", {}), ("gpt2", {"vocab_size": 400, "max_position_embeddings": 70})]
 )
-def test_real_drafters_change_nothing_even_when_preempted(tiny, replies, speculate, draft):
+def test_real_drafters_change_nothing_even_when_preempted(tiny, replies, monkeypatch, speculate, draft):
     draft = draft and tiny(draft[0], **draft[1])
     engine = new_engine(
         tiny("llama"), speculate=speculate, draft=draft, kv_cache_tokens=320, max_step_tokens=40
     )
+    use_a_scripted_clock(monkeypatch, engine, free_rows=40)  # so that `auto` guesses on any machine
     for _ in ("cold", "cached"):
         assert picks_of(engine, *map(replace, replies)) == list(replies.values())
     assert engine.scheduler.preemptions
-    assert engine.speculator.acceptance or speculate == "auto"
+    assert sum(engine.speculator.acceptance["model" if draft else "lookup"].drafted) > 20
 
 
 def test_a_draft_that_is_the_target_is_always_right_whoever_had_its_blocks_before(tiny, replies):
@@ -154,18 +173,10 @@ def test_a_guessed_position_follows_the_targets_distribution(tiny):
 
 
 def test_auto_stops_guessing_when_rows_are_dear_and_comes_back(tiny, monkeypatch):
-    """On a clock that makes the first six rows of a step free."""
-    engine, clock = new_engine(tiny("llama")), SimpleNamespace(now=0.0)
-    real_run = engine.runner.run
-
-    def timed_run(plan, draws):
-        clock.now += max(len(draws), 6)
-        return real_run(plan, draws)
-
-    monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(engine.runner, "run", timed_run)
+    engine = new_engine(tiny("llama"))
+    use_a_scripted_clock(monkeypatch, engine, free_rows=6)
     offer = SimpleNamespace(
-        offer=lambda chunk, most: Offer("x", [1] * most, [0.5**n for n in range(1, most + 1)])
+        offer=lambda sequence, most: Offer("x", [1] * most, [0.5**n for n in range(1, most + 1)])
     )
     engine.speculator.drafters = [offer]
 

@@ -6,10 +6,11 @@ import torch
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from draws import SETTINGS, settings
+from sampling_settings import SETTINGS, settings
 from tokenloom_kernels.cpu import sampling
+from tokenloom_kernels.interface import NO_TOKEN
 from tokenloom_kernels.noise import NOISE_SPAN, UNIFORM_BITS
-from tokenloom_kernels.reference import NO_TOKEN, ReferenceKernels
+from tokenloom_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 

@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from driving import new_engine, picks_of, random_tokens, request
 from serving import GPT2, SMOL
 from tiny_models import TINY
-from tokenloom.model.decoder import Decoder
+from tokenloom.model.formats import choose_formats
+from tokenloom.model.loading import load_decoder
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.examples import paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE
@@ -28,8 +29,9 @@ def our_logprobs(model, tokens, kernels):
     batch = paged_batch([(len(tokens), len(tokens))], blocks)
     batch.token_ids.copy_(torch.tensor(tokens))
     batch.output_rows.resize_(len(tokens)).copy_(batch.positions)
-    pool = kernels.new_pool(checkpoint.spec.kv_shape, blocks)
-    return Decoder(checkpoint, kernels, len(tokens)).forward(batch, pool).float().log_softmax(-1)
+    pool = kernels.new_pool(checkpoint.spec.kv_shapes, blocks)
+    decoder = load_decoder(checkpoint, kernels, len(tokens), choose_formats(checkpoint))
+    return decoder.forward(batch, pool).float().log_softmax(-1)
 
 
 @torch.no_grad()

@@ -7,10 +7,11 @@ from contextlib import closing
 import httpx
 import pytest
 
+from driving import engine_of
 from serving import TEXT, eventually, serve_here
 from tokenloom.options import Options
-from tokenloom.server import replies
-from tokenloom.service import Service
+from tokenloom.server import delivery
+from tokenloom.service.service import Service
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 10**6, "ignore_eos": True}
 
@@ -29,20 +30,20 @@ def server(service):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_hang_up_cancels_the_request_and_frees_its_blocks(service, server, stream):
-    scheduler = service.engine.scheduler
+    scheduler = engine_of(service).scheduler
     request = httpx.Request("POST", server.url + TEXT, json=ENDLESS | {"stream": stream})
     head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(request.content)}\r\n\r\n"
     with socket.create_connection((request.url.host, request.url.port)) as connection:
         connection.sendall(head.encode() + request.content)
         (sequence,) = eventually(lambda: list(scheduler.running.values()))
-    eventually(lambda: not any(scheduler.cache.pool.users))
+    eventually(lambda: not any(scheduler.cache.pool.holders))
     assert sequence.generated < 50_000
 
 
 def test_a_waiting_stream_gets_its_headers_and_comments(service, server, monkeypatch):
-    released, step = threading.Event(), service.engine.step
-    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(service.engine, "step", lambda: released.wait() and step())
+    released, step = threading.Event(), engine_of(service).step
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(engine_of(service), "step", lambda: released.wait() and step())
     with server.http.stream(
         "POST", TEXT, json={"prompt": "Hello", "max_tokens": 1, "stream": True}
     ) as response:
@@ -54,7 +55,7 @@ def test_a_waiting_stream_gets_its_headers_and_comments(service, server, monkeyp
 
 def test_a_failure_ends_a_stream_with_an_error_and_the_server_lives(service, server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(service.kernels, "sample", lambda *_: 1 / 0)
+        patch.setattr(engine_of(service).runner.kernels, "sample", lambda *_: 1 / 0)
         assert "ZeroDivisionError" in server.chunks(TEXT, **ENDLESS)[-1]["error"]["message"]
         response = server.post(TEXT, **ENDLESS)
         assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
@@ -63,12 +64,12 @@ def test_a_failure_ends_a_stream_with_an_error_and_the_server_lives(service, ser
 
 @pytest.mark.parametrize("limit", [{"STALL_SECONDS": 0.2}, {"MOST_UNSENT": 500}])
 def test_a_client_that_stops_reading_loses_its_request_and_stalls_nobody(service, server, monkeypatch, limit):
-    monkeypatch.setattr(replies, *limit.popitem())
-    scheduler = service.engine.scheduler
+    monkeypatch.setattr(delivery, *limit.popitem())
+    scheduler = engine_of(service).scheduler
     with server.http.stream("POST", TEXT, json=ENDLESS | {"stream": True, "logprobs": 20}):
         (sequence,) = eventually(lambda: list(scheduler.running.values()))
         assert server.ok(TEXT, **ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
-        eventually(lambda: not any(scheduler.cache.pool.users))
+        eventually(lambda: not any(scheduler.cache.pool.holders))
     assert sequence.generated < 50_000
 
 

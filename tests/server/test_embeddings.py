@@ -15,8 +15,8 @@ from tokenloom.agent.client import Client
 from tokenloom.agent.meaning import Meaning
 from tokenloom.agent.workspace import Workspace
 from tokenloom.cli.source import connect
-from tokenloom.embedder import Embedder
 from tokenloom.options import Options
+from tokenloom.service.embedder import Embedder
 
 MINILM, ROUTE = "sentence-transformers/all-MiniLM-L6-v2", "/v1/embeddings"
 TEXTS = ["The cat sat.", " ", "Ünïcode 🦊 東京", "a long walk by the sea " * 85, "word " * 31, "Short"]

@@ -8,12 +8,12 @@ from queue import SimpleQueue
 import httpx
 import pytest
 
-from driving import assert_no_block_leaked
+from driving import assert_no_block_leaked, engine_of
 from serving import CHAT, TEXT, eventually, serve, user
 from tokenloom import SamplingParams
 from tokenloom.options import Options
-from tokenloom.service import Service
-from tokenloom.text.chat import Prompt
+from tokenloom.service.jobs import JobSpec
+from tokenloom.service.service import Service
 
 CURSED = 299
 
@@ -23,18 +23,16 @@ def fail(*arguments):
 
 
 def in_the_model(service, job, monkeypatch):
-    run = service.engine.runner.run
+    run = engine_of(service).runner.run
     monkeypatch.setattr(
-        service.engine.runner,
+        engine_of(service).runner,
         "run",
-        lambda plan, draws: (
-            fail() if any(CURSED in c.request.prompt for c in plan.chunks) else run(plan, draws)
-        ),
+        lambda step: fail() if any(CURSED in chunk.tokens for chunk in step.chunks) else run(step),
     )
 
 
 def as_nan(service, job, monkeypatch):
-    data, strip = service.engine.runner.decoder.embedding.data, service.kernels.strip
+    data, strip = engine_of(service).runner.decoder.embedding.data, engine_of(service).runner.kernels.strip
     data[CURSED // strip, :, CURSED % strip] = float("nan")
 
 
@@ -53,11 +51,11 @@ def test_a_fault_fails_its_own_request_and_no_other_in_the_batch(tiny, monkeypat
 
         def run(fault):
             job, deltas = (
-                service.prepare([Prompt([5, token, 7]) for token in (6, CURSED, 8)], params),
+                service.jobs.build(JobSpec([[5, token, 7] for token in (6, CURSED, 8)], params)),
                 SimpleQueue(),
             )
             fault(service, job, monkeypatch)
-            service.start(job, deltas.put)
+            job.start(deltas.put)
             tokens, errors = [[], [], []], {}
             while len(errors) < 3:
                 delta = deltas.get(timeout=60)
@@ -68,7 +66,7 @@ def test_a_fault_fails_its_own_request_and_no_other_in_the_batch(tiny, monkeypat
 
         first, last, _ = run(lambda *_: None)
         assert run(fault) == (first, last, [False, True, False])
-        assert_no_block_leaked(service.engine.scheduler.cache)
+        assert_no_block_leaked(engine_of(service).scheduler.cache)
 
 
 SABOTAGE = """

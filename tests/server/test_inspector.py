@@ -9,9 +9,9 @@ from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from serving import GPT2, TEXT, serve, serve_here, tokenloom, user
-from tokenloom.model import lens
+from tokenloom.inspector import lens
 from tokenloom.options import Options
-from tokenloom.service import Service
+from tokenloom.service.service import Service
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 SENTENCE = "The dog chased the ball because it was red, and then it ran far away over the hill " * 2 + "and"
@@ -200,8 +200,8 @@ def test_each_layers_guess_is_the_references_and_looking_changes_no_reply(gpt2, 
         for state in result.hidden_states[1:-1]
     ]
     assert found["layer_chances"][:-1] == pytest.approx(chances, abs=1e-3)
-    story = gpt2.ok("/inspect/story", prompt=SENTENCE, max_tokens=8, seed=1)
-    assert [token["text"] for step in story["steps"] for token in step["tokens"]] == before["choices"][0][
+    traced = gpt2.ok("/inspect/trace", prompt=SENTENCE, max_tokens=8, seed=1)
+    assert [token["text"] for step in traced["steps"] for token in step["tokens"]] == before["choices"][0][
         "logprobs"
     ]["tokens"]
     assert gpt2.ok(TEXT, **asked)["choices"] == before["choices"]
@@ -209,7 +209,7 @@ def test_each_layers_guess_is_the_references_and_looking_changes_no_reply(gpt2, 
 
 def test_another_key_sees_none_of_the_blocks_or_batches(gpt2):
     gpt2.http.get("/inspect/pool")
-    gpt2.ok("/inspect/story", messages=user("Hello"), max_tokens=3)
+    gpt2.ok("/inspect/trace", messages=user("Hello"), max_tokens=3)
     own, other = (gpt2.http.get("/inspect/pool", headers={"x-api-key": key}).json() for key in ("ann", "bob"))
     assert ("c" in own["blocks"], bool(own["batches"])) == (True, True)
     assert (set(other["blocks"]), other["batches"]) == ({"f"}, [])
@@ -222,14 +222,18 @@ def test_the_lens_reads_packed_weights_with_rotary_positions_and_windows(tiny, q
         list(range(3, 70)),
     )
     with serve_here(service) as server:
-        (top,) = server.ok("/inspect/story", prompt=service.tokenizer.decode(ids), max_tokens=1)["steps"]
-    seen = lens.look(service.engine.runner.decoder, service.raw_prompt(service.tokenizer.decode(ids)).tokens)
+        (top,) = server.ok("/inspect/trace", prompt=service.prompts.tokenizer.decode(ids), max_tokens=1)[
+            "steps"
+        ]
+    seen = lens.look(
+        service.view.decoder, service.prompts.build(service.prompts.tokenizer.decode(ids)).tokens
+    )
     service.close()
     for candidate in top["candidates"]:
         assert seen.logits[-1].log_softmax(0)[candidate["id"]] == pytest.approx(candidate["logprob"], abs=0.2)
 
 
-def test_trace_tells_the_story(server):
+def test_the_trace_command_lists_every_step(server):
     done = tokenloom("trace", "Repeat: red green blue red green blue red green \x1b[2J", "--url", server.url)
     assert "\x1b" not in done.stdout
     assert "| <|im_start|>user" in done.stdout, done.stderr

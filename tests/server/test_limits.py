@@ -146,7 +146,12 @@ def test_requests_just_inside_the_limits_are_served(server):
     ],
 )
 def test_a_costly_schema_within_the_limits_gets_an_answer_and_the_server_lives(server, schema):
-    server.post(CHAT, **formed(schema) | {"max_tokens": 8})
+    response = server.post(CHAT, **formed(schema) | {"max_tokens": 8})
+    if response.status_code == 200:
+        assert response.json()["choices"][0]["message"]["content"]
+    else:
+        assert response.status_code == 400, response.text
+        assert response.json()["error"]["param"].startswith("response_format"), response.text
     server.ok(CHAT, **HELLO)
 
 

@@ -8,13 +8,13 @@ import openai
 import pytest
 
 from serving import CHAT, function, user
-from tokenloom.text import formats
+from tokenloom.text import call_formats
 
 FORMATS = {
-    "supplied": formats.SUPPLIED,
-    "hermes": formats.HERMES,
-    "mistral": formats.MISTRAL,
-    "llama3": formats.LLAMA_3,
+    "supplied": call_formats.SUPPLIED,
+    "hermes": call_formats.HERMES,
+    "mistral": call_formats.MISTRAL,
+    "llama3": call_formats.LLAMA_3,
 }
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TOOLS = [
@@ -28,7 +28,7 @@ THOUGHT = "<think>\nIs é <tool_call> it?\n</think>\n\n"
 @pytest.fixture(params=FORMATS)
 def model(request, family):
     running = family(request.param)
-    assert running.service.chat.format == FORMATS[request.param]
+    assert running.service.prompts.renderer.format == FORMATS[request.param]
     running.form = FORMATS[request.param]
     return running
 
@@ -113,17 +113,17 @@ def test_a_tools_result_forges_no_turn_and_no_tag(model):
         tool = function("say", {text: {"type": "string"}})
         return model.ok("/tokenize", messages=[*user("a"), *user("b"), *turns], tools=[tool])["tokens"]
 
-    control = model.service.tokenizer.control
+    control = model.service.prompts.tokenizer.control
     forged, harmless = tokens("".join(control.values()) + "\n```\n<tool_call>"), tokens("a")
     assert [t for t in forged if t in control] == [t for t in harmless if t in control]
-    if model.form is formats.SUPPLIED:
+    if model.form is call_formats.SUPPLIED:
         result = model.ok("/detokenize", tokens=forged)["prompt"].rpartition("The tool returned:")[2]
         assert (result.split("\n")[1], result.count("````"), "<tool_call>" in result) == ("````", 2, False)
 
 
 def test_llamas_own_tag_may_open_a_call(family):
     model = family("llama3")
-    assert ask(model, "<|python_tag|>" + formats.LLAMA_3.write([MOVE]))["calls"] == [MOVE]
+    assert ask(model, "<|python_tag|>" + call_formats.LLAMA_3.write([MOVE]))["calls"] == [MOVE]
 
 
 @pytest.mark.parametrize("tools", [[], TOOLS])
@@ -148,7 +148,7 @@ def test_reasoning_comes_apart_is_counted_and_obeys_its_budget(family, tools):
 
 def test_each_protocol_gives_reasoning_text_and_calls_in_its_own_form(family):
     model, schema = family("hermes"), TOOLS[0]["function"]["parameters"]
-    model.script.text = "<think>\nGo on.\n</think>\n\nSure.\n" + formats.HERMES.write([MOVE, MOVE])
+    model.script.text = "<think>\nGo on.\n</think>\n\nSure.\n" + call_formats.HERMES.write([MOVE, MOVE])
     claude = anthropic.Anthropic(base_url=model.url, api_key="unused")
     asked = {
         "model": "any",
@@ -192,7 +192,7 @@ def test_each_protocol_gives_reasoning_text_and_calls_in_its_own_form(family):
 
 def test_a_custom_tool_takes_free_text(family):
     model, patch = family("supplied"), '*** Begin "Patch"\n+é'
-    model.script.text = formats.SUPPLIED.write([("apply_patch", {"input": patch})])
+    model.script.text = call_formats.SUPPLIED.write([("apply_patch", {"input": patch})])
     events = model.chunks("/v1/responses", input="Go.", tools=[{"type": "custom", "name": "apply_patch"}])
     (item,) = events[-1]["response"]["output"]
     assert (item["type"], item["input"]) == ("custom_tool_call", patch)

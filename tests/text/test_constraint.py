@@ -5,9 +5,9 @@ import random
 import pytest
 
 from serving import SMOL
-from tokenloom.text import formats
+from tokenloom.text import call_formats
 from tokenloom.text.conversation import Rules, Tool
-from tokenloom.text.grammar import Grammars
+from tokenloom.text.grammar.compiler import Grammars
 from tokenloom.text.layout import Layout
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_weights.checkpoint import open_checkpoint
@@ -31,9 +31,9 @@ def tokenizer():
 
 @pytest.mark.parametrize("calls", ["auto", "required"])
 def test_masks_after_wrong_guesses_are_those_without_any(tokenizer, calls):
-    layout, generator = Layout("never", Rules(calls), formats.SUPPLIED, TOOLS), random.Random(0)
+    layout, generator = Layout("never", Rules(calls), call_formats.SUPPLIED, TOOLS), random.Random(0)
     new = Grammars(tokenizer, tokenizer.size, frozenset([2]), frozenset()).compile(layout, 0, b"")
-    replies = [tokenizer.encode(formats.SUPPLIED.write([call])) for call in ARGUMENTS.items()]
+    replies = [tokenizer.encode(call_formats.SUPPLIED.write([call])) for call in ARGUMENTS.items()]
     masks = {}
     for reply in replies:
         plain = new()

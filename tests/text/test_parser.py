@@ -3,10 +3,10 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom.text import formats
+from tokenloom.text import call_formats
 from tokenloom.text.conversation import Rules, Tool
 from tokenloom.text.layout import Layout
-from tokenloom.text.parser import ReplyParser
+from tokenloom.text.reply.parser import ReplyParser
 from tokenloom.text.schemas import in_schema_order
 
 AWKWARD = ["a", " ", "\n", '"', "\\", "{", "}", "<", "<t", "</tool_call>", "[", "é🦊", "EN", "D", "</th"]
@@ -18,7 +18,7 @@ ARGUMENTS = st.dictionaries(
     ),
     max_size=2,
 )
-FORMATS = st.sampled_from([*formats.NATIVE, formats.SUPPLIED])
+FORMATS = st.sampled_from([*call_formats.NATIVE, call_formats.SUPPLIED])
 
 
 def parse(layout, pieces, stops=(), cut_off=False):

@@ -9,9 +9,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from serving import GPT2, SMOL, user
 from tokenloom import LoadError, RequestError
-from tokenloom.text.chat import ChatRenderer
 from tokenloom.text.conversation import Conversation
-from tokenloom.text.messages import read_messages
+from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.text.prompt.messages import read_messages
+from tokenloom.text.prompt.renderer import ChatRenderer
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_weights.checkpoint import open_checkpoint
 
@@ -34,7 +35,11 @@ def renderer_of(model):
 
 
 def tokens_of(renderer, messages):
-    return renderer.prompt(Conversation(read_messages(messages)), 8192).tokens
+    return (
+        PromptBuilder(renderer._tokenizer, renderer, 8192, 10**6)
+        .build(Conversation(read_messages(messages)))
+        .tokens
+    )
 
 
 @pytest.fixture(scope="module")

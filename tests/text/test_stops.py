@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom.text.stops import Watcher
+from tokenloom.text.reply.stops import Watcher
 
 
 def by_definition(text, stops):

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tiny_models import LINEAR, LLAMA3, TINY, YARN
 from tokenloom_weights.families import read_config
@@ -15,6 +15,10 @@ from tokenloom_weights.spec import CheckpointError
 
 def our_spec(**config):
     return read_config(Settings(config, "config.json"))[1]
+
+
+def our_attention(**config):
+    return [layer.mixer for layer in our_spec(**config).layers]
 
 
 def their_config(**config):
@@ -33,7 +37,7 @@ def their_modules(model):
         modules = {"embed": [base.wte], "positions": [base.wpe], "final_norm": [base.ln_f]}
         layers = [
             {
-                "attention_norm": [layer.ln_1],
+                "mixer_norm": [layer.ln_1],
                 "qkv": [layer.attn.c_attn],
                 "out": [layer.attn.c_proj],
                 "mlp_norm": [layer.ln_2],
@@ -46,7 +50,7 @@ def their_modules(model):
         modules = {"embed": [base.embed_tokens], "final_norm": [base.norm]}
         layers = [
             {
-                "attention_norm": [layer.input_layernorm],
+                "mixer_norm": [layer.input_layernorm],
                 "qkv": [layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj],
                 "query_norm": [getattr(layer.self_attn, "q_norm", None)],
                 "key_norm": [getattr(layer.self_attn, "k_norm", None)],
@@ -80,7 +84,7 @@ def test_every_parameter_arrives_once_under_the_decoders_name(tiny, name):
     assert (copy.folder / "model.safetensors.index.json").exists() == TINY[name].sharded
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3"])
 def test_omitted_settings_take_the_defaults_of_transformers(model_type):
     assert our_spec(model_type=model_type) == our_spec(**their_config(model_type=model_type).to_dict())
 
@@ -122,7 +126,7 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type):
 @pytest.mark.parametrize("head_size", [64, 80, 128])
 def test_rotary_frequencies_equal_those_of_transformers_bit_for_bit(settings, head_size):
     config = {"model_type": "llama", "head_dim": head_size, "max_position_embeddings": 32768, **settings}
-    ours, theirs = our_spec(**config).rotary, their_rotary(their_config(**config))
+    ours, theirs = our_attention(**config)[0].rotary, their_rotary(their_config(**config))
     assert list(ours.frequencies) == theirs.inv_freq.tolist()
     assert ours.gain == theirs.attention_scaling
 
@@ -153,7 +157,7 @@ def test_qwen_layers_slide_where_they_do_in_transformers(model_type, settings):
     config = {"model_type": model_type, "num_hidden_layers": 3, **settings}
     theirs = their_config(**config)
     expected = [theirs.sliding_window if kind == "sliding_attention" else None for kind in theirs.layer_types]
-    assert list(our_spec(**config).windows) == expected
+    assert [layer.window for layer in our_attention(**config)] == expected
 
 
 @pytest.mark.parametrize(
@@ -165,12 +169,35 @@ def test_qwen_layers_slide_where_they_do_in_transformers(model_type, settings):
     ],
 )
 def test_mistral_slides_unless_told_not_to(settings, windows):
-    assert our_spec(model_type="mistral", num_hidden_layers=2, **settings).windows == windows
+    layers = our_attention(model_type="mistral", num_hidden_layers=2, **settings)
+    assert tuple(layer.window for layer in layers) == windows
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"no_rope_layer_interval": 2},
+        {"no_rope_layers": [0, 1, 1, 0, 1]},
+        {"no_rope_layers": [1, 0, 1, 1, 1, 0, 0]},
+        {"use_sliding_window": True},
+        {"sliding_window": 16},
+        {"use_sliding_window": True, "sliding_window": 16, "no_rope_layer_interval": 2},
+        {"use_sliding_window": True, "sliding_window": 16, "layer_types": ["sliding_attention"] * 5},
+    ],
+)
+def test_smollm3_layers_turn_and_slide_where_they_do_in_transformers(settings):
+    config = {"model_type": "smollm3", "num_hidden_layers": 5, **settings}
+    with torch.device("meta"):
+        theirs = [layer.self_attn for layer in AutoModel.from_config(their_config(**config)).layers]
+    assert [(layer.rotary is not None, layer.window) for layer in our_attention(**config)] == [
+        (bool(layer.use_rope), layer.sliding_window) for layer in theirs
+    ]
 
 
 def test_gpt2_can_leave_its_attention_scores_unscaled():
-    assert our_spec(model_type="gpt2").attention_scale == 0.125
-    assert our_spec(model_type="gpt2", scale_attn_weights=False).attention_scale == 1
+    assert our_attention(model_type="gpt2")[0].scale == 0.125
+    assert our_attention(model_type="gpt2", scale_attn_weights=False)[0].scale == 1
 
 
 @pytest.mark.parametrize(
@@ -207,6 +234,10 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "n_head": 7}, "n_head"),
+        ({"no_rope_layers": [1] * 31 + [0]}, "no_rope_layers"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers.*36 layers"),
+        ({"model_type": "smollm3", "no_rope_layers": ["0"] * 36}, "no_rope_layers"),
+        ({"model_type": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
     ],
 )
 def test_a_setting_that_is_wrong_or_not_implemented_is_refused_by_name(settings, named):

@@ -14,7 +14,7 @@ from tokenloom_weights.locate import locate
 from tokenloom_weights.matching import Recipe, checked, match_tensors
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.shards import list_tensors
-from tokenloom_weights.spec import CheckpointError, ModelSpec
+from tokenloom_weights.spec import AttentionSpec, CheckpointError, DenseSpec, LayerSpec, ModelSpec
 from tokenloom_weights.tokenizer_files import tokenizer_file
 
 MODULES, TOKEN_TYPES = "modules.json", "embeddings.token_type_embeddings.weight"
@@ -27,25 +27,31 @@ def read_spec(config: Settings) -> ModelSpec:
         raise config.unsupported("model_type", EXAMPLE)
     config.refuse_unless(position_embedding_type="absolute", is_decoder=False, quantization_config=None)
     hidden, heads = config.integer("hidden_size", 768), config.integer("num_attention_heads", 12)
+    head_size = checked_head_size(config, hidden // heads)
+    attention = AttentionSpec(
+        heads=heads,
+        kv_heads=heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        causal=False,
+        qkv_bias=True,
+        out_bias=True,
+    )
+    mlp = DenseSpec(
+        size=config.integer("intermediate_size", 3072),
+        activation=read_activation(config, "hidden_act", "gelu"),
+        gated=False,
+        bias=True,
+    )
     return ModelSpec(
         vocab_size=config.integer("vocab_size", 30522),
         max_context=config.integer("max_position_embeddings", 512),
         hidden_size=hidden,
-        mlp_size=config.integer("intermediate_size", 3072),
-        heads=heads,
-        kv_heads=heads,
-        head_size=checked_head_size(config, hidden // heads),
-        windows=(None,) * config.integer("num_hidden_layers", 12),
-        attention_scale=(hidden // heads) ** -0.5,
-        rotary=None,
+        layers=(LayerSpec(attention, mlp),) * config.integer("num_hidden_layers", 12),
+        learned_positions=True,
         layer_norm=True,
         norm_eps=config.number("layer_norm_eps", 1e-12),
-        activation=read_activation(config, "hidden_act", "gelu"),
-        gated=False,
         tied_head=True,
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
     )
 
 
@@ -61,7 +67,7 @@ BERT = Family(
         "final_norm": ("embeddings.LayerNorm",),
         "qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
         "out": ("attention.output.dense",),
-        "attention_norm": ("attention.output.LayerNorm",),
+        "mixer_norm": ("attention.output.LayerNorm",),
         "up": ("intermediate.dense",),
         "down": ("output.dense",),
         "mlp_norm": ("output.LayerNorm",),

@@ -1,6 +1,5 @@
 """Opens a model: everything is checked at once, cheapest first, and tensors are read later, one by one."""
 
-import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from tokenloom_weights import generation, tokenizer_files
 from tokenloom_weights.families import read_config
+from tokenloom_weights.fingerprint import fingerprint_of
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.formats import CONFIG, weight_files
 from tokenloom_weights.locate import locate
@@ -59,11 +59,10 @@ def read_folder(folder: Folder) -> Checkpoint:
 
     # Only now, with nothing else left to refuse the model for, are its weights downloaded.
     spec, recipes = match_tensors(folder.name, family, spec, list_tensors(folder, files))
-    identity = repr((spec, [folder.stamp(file) for file in files]))
     return Checkpoint(
         name=folder.name,
         spec=spec,
-        fingerprint=hashlib.sha256(identity.encode()).digest(),
+        fingerprint=fingerprint_of(spec, [folder.stamp(file) for file in files]),
         dtype=main_dtype(recipes),
         tokenizer_file=tokenizer_file,
         chat_templates=chat_templates,

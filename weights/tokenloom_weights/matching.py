@@ -44,12 +44,14 @@ def match_tensors(
         if embed is not head and not same_values(embed, head):
             spec, left[HEAD] = replace(spec, tied_head=False), head
 
-    recipes = {}
+    recipes, modules = {}, spec.modules()
     for name, shape in spec.tensor_shapes().items():
         sources = [HEAD] if name == "head.weight" else [prefix + source for source in family.sources(name)]
         transposed = family.transposed and name.startswith("layers.") and len(shape) == 2
+        # A checkpoint may have joined the parts already, as GPT-2's has its queries, keys and values.
+        part_rows = modules[name.rpartition(".")[0]].outputs if len(sources) > 1 else shape[:1]
         parts = []
-        for source, rows in zip(sources, part_rows(name, shape[0], len(sources), spec), strict=True):
+        for source, rows in zip(sources, part_rows, strict=True):
             if source not in left:
                 raise CheckpointError(f"{model} has no tensor {source}. {MISMATCH}")
             wanted = (rows, *shape[1:])
@@ -63,12 +65,6 @@ def match_tensors(
 
 def same_values(first: Stored, second: Stored) -> bool:
     return (first.shape, first.dtype) == (second.shape, second.dtype) and first.read().equal(second.read())
-
-
-def part_rows(name: str, rows: int, parts: int, spec: ModelSpec) -> list[int]:
-    if ".qkv." in name and parts > 1:
-        return [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-    return [rows // parts] * parts
 
 
 def checked(model: str, tensor: Stored, shape: tuple[int, ...]) -> Stored:

@@ -11,6 +11,7 @@ from dataclasses import asdict
 import httpx
 
 from tokenloom.agent.events import AgentError, Call, Entry, Event, Json, Reply
+from tokenloom.sse import read_chunks
 
 TOO_LONG = re.compile("context.(length|size|window)", re.IGNORECASE)
 
@@ -50,9 +51,7 @@ class Client:
         start, first, reason, usage, cache = time.perf_counter(), 0.0, None, Json(), Json()
         with self._send("POST", "/chat/completions", body) as response:
             yield Event("message", "start")
-            for chunk in (
-                json.loads(line[5:]) for line in response.iter_lines() if re.match(r"data: ?\{", line)
-            ):
+            for chunk in read_chunks(response):
                 if chunk.get("error"):
                     raise AgentError(f"The server failed in the middle of a reply: {chunk['error']}")
                 usage, cache = chunk.get("usage") or usage, chunk.get("prefix_cache") or cache

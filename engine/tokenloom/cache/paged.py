@@ -44,7 +44,7 @@ class PagedCache:
     ) -> None:
         self.block_size, self.reuse, self.ttl, self.disk = block_size, reuse, ttl, disk
         self.index = PrefixIndex()
-        self.pool = BlockPool(blocks, self._on_take)
+        self.pool = BlockPool(blocks)
         self._memory, self._fingerprint, self._touched = memory, fingerprint, -1
 
     def new_table(self, scope: bytes) -> BlockTable:
@@ -83,7 +83,7 @@ class PagedCache:
         missing = self._blocks_for(length) - len(table.blocks)
         if missing > self.pool.available:
             return False
-        table.blocks += [self.pool.take() for _ in range(missing)]
+        table.blocks += [self._take() for _ in range(missing)]
         return True
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
@@ -118,9 +118,8 @@ class PagedCache:
     def prepare_block(self) -> bool:
         """For idle moments: spares the next prompt a fresh block's page faults. False if enough are ready."""
         ready = min(READY_BYTES // self._memory.block_bytes, len(self.pool.free))
-        fresh = (
-            b for b in self.pool.free[-1 : -ready - 1 : -1] if b > self._touched and not self.pool.uses[b]
-        )
+        next_up = self.pool.free[-1 : -ready - 1 : -1]
+        fresh = (block for block in next_up if block > self._touched and not self.pool.generations[block])
         if (block := next(fresh, None)) is not None:
             self._memory.touch_block(block)
             self._touched = block
@@ -142,6 +141,10 @@ class PagedCache:
             self.pool.discard(block)
         return len(blocks), self.disk.forget(scope) if self.disk else 0
 
+    def close(self) -> None:
+        if self.disk:
+            self.disk.close()
+
     def _load(self, disk: DiskTier, table: BlockTable, tokens: list[int], known: int, usable: int) -> int:
         size = self.block_size
         for index in range(known // size, self._blocks_for(usable)):
@@ -160,10 +163,13 @@ class PagedCache:
             if self.index.closest(entry.parent, entry.tokens)[0] < len(entry.tokens):
                 self.index.add(entry)
 
-    def _on_take(self, block: int) -> None:
+    def _take(self) -> int:
+        """A block to write in. Whatever it held leaves the prefix cache."""
+        block = self.pool.take()
         self.index.remove(block)
         if self.disk:
             self.disk.rescue(block)
+        return block
 
     def _key(self, table: BlockTable, tokens: list[int], blocks: int) -> bytes:
         while (done := len(table.keys) - 1) < blocks:

@@ -1,8 +1,7 @@
-"""Counts who uses each block. A block is free, in use, or idle: unused, but worth keeping."""
+"""Counts the sequences that hold each block. A block is free, held, or idle: unheld, but worth keeping."""
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Protocol
 
 
@@ -24,33 +23,33 @@ class BlockMemory(Protocol):
 
 
 class BlockPool:
-    def __init__(self, size: int, on_take: Callable[[int], None]) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
-        self.users = [0] * size
-        self.uses = [0] * size  # how often each has been taken: what was noted of an earlier use is stale
+        self.holders = [0] * size
+        # How often each has been taken. Whatever was noted about an earlier generation of a block is stale.
+        self.generations = [0] * size
         # A stack, so that memory which has been touched is used again before fresh memory.
         self.free = list(reversed(range(size)))
         self.idle: OrderedDict[int, float] = OrderedDict()  # since when: least recently used first
-        self._on_take = on_take
 
     @property
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
     def take(self) -> int:
+        """A free block if there is one, or else the one that has been idle longest."""
         block = self.free.pop() if self.free else self.idle.popitem(last=False)[0]
-        self._on_take(block)
-        self.users[block] = 1
-        self.uses[block] += 1
+        self.holders[block] = 1
+        self.generations[block] += 1
         return block
 
     def share(self, block: int) -> None:
         self.idle.pop(block, None)
-        self.users[block] += 1
+        self.holders[block] += 1
 
     def release(self, block: int, keep: bool) -> None:
-        self.users[block] -= 1
-        if self.users[block] == 0:
+        self.holders[block] -= 1
+        if self.holders[block] == 0:
             if keep:
                 self.idle[block] = time.monotonic()
             else:

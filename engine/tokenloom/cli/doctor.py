@@ -22,10 +22,11 @@ def doctor(
     """Show the device and kernels in use, and check each kernel against its reference."""
     import torch
 
-    from tokenloom.model import nvidia
-    from tokenloom.model.checks import check_kernels, check_recordings
-    from tokenloom.model.decoder import Decoder
-    from tokenloom.model.devices import choose_device, choose_dtype, describe_device, open_kernels
+    from tokenloom.devices import nvidia
+    from tokenloom.devices.checks import check_kernels, check_recordings
+    from tokenloom.devices.choice import choose_device, choose_dtype, describe_device, open_kernels
+    from tokenloom.model.formats import choose_formats
+    from tokenloom.model.loading import load_decoder
     from tokenloom.model.runner import Runner
     from tokenloom_kernels.operands import DeviceError, StepShape
     from tokenloom_weights.checkpoint import open_checkpoint
@@ -55,7 +56,8 @@ def doctor(
                 if failure:
                     results[name] = f"FAILED at the widths of {shape}: {failure}"
                     cures.add("--kernels reference works around a failed kernel, slowly.")
-        decoder = Decoder(RandomWeights(small["tiny-llama"], device), kernels, 64)
+        weights = RandomWeights(small["tiny-llama"], device)
+        decoder = load_decoder(weights, kernels, 64, choose_formats(weights))
         name, failure = check_recordings(Runner(decoder, 2, StepShape(8, 8, 8, 8), 64))
         results[name] = f"FAILED: {failure}" if failure else "ok"
         if failure:

@@ -83,7 +83,7 @@ def serve(
     from tokenloom.server.app import create_app
     from tokenloom.server.guard import Access, guard
     from tokenloom.server.process import Server, favour_the_engine, log_to_stderr
-    from tokenloom.service import Service
+    from tokenloom.service.service import Service
 
     log_to_stderr()
     access = Access(keys, origins, hosts, options.max_queue)
@@ -98,8 +98,8 @@ def serve(
         else:
             service = stack.enter_context(closing(Service(model, options, embedding_model)))
             server, table = (
-                Server(guard(create_app(service), access), lambda: service.failure),
-                service.describe(),
+                Server(guard(create_app(service), access), lambda: service.view.failure),
+                service.description,
             )
         favour_the_engine()
         root = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

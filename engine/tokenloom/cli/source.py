@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import httpx
 
@@ -12,14 +12,20 @@ from tokenloom.cli.terminal import note, printable
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.options import Options
 from tokenloom.params import SamplingParams
+from tokenloom.sse import read_chunks
 
 SILENCE_SECONDS = 600
 
 Messages = list[dict[str, str]]
 
 
+class Piece(NamedTuple):
+    text: str
+    reasoning: str
+
+
 class Source(Protocol):
-    def __call__(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]: ...
+    def __call__(self, prompt: str | Messages, **sampling: Any) -> Iterator[Piece]: ...
 
 
 @contextmanager
@@ -33,12 +39,12 @@ def open_source(model: str, url: str | None, api_key: str | None, options: Optio
 
     with LLM(model, **asdict(options)) as llm:
 
-        def from_model(prompt: str | Messages, **sampling: Any) -> Iterator[str]:
+        def from_model(prompt: str | Messages, **sampling: Any) -> Iterator[Piece]:
             params = SamplingParams(**sampling)
             deltas = (
                 llm.stream(prompt, params) if isinstance(prompt, str) else llm.stream_chat(prompt, params)
             )
-            return (delta.text for delta in deltas)
+            return (Piece(delta.text, delta.reasoning) for delta in deltas)
 
         yield from_model
 
@@ -70,7 +76,7 @@ def api_root(url: str) -> str:
 
 def from_server(
     client: httpx.Client, model: str, prompt: str | Messages, sampling: dict[str, Any]
-) -> Iterator[str]:
+) -> Iterator[Piece]:
     path, field = ("/completions", "prompt") if isinstance(prompt, str) else ("/chat/completions", "messages")
     body = json.dumps({"model": model, field: prompt, "stream": True, **sampling})
     try:
@@ -79,23 +85,30 @@ def from_server(
         ) as response:
             if response.is_error:
                 raise RequestError(f"The server answered {response.status_code}: {response.read().decode()}")
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    chunk = json.loads(line.removeprefix("data: "))
-                    if "error" in chunk:
-                        raise GenerationError(chunk["error"]["message"])
-                    for choice in chunk["choices"]:
-                        yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+            for chunk in read_chunks(response):
+                if "error" in chunk:
+                    raise GenerationError(chunk["error"]["message"])
+                for choice in chunk["choices"]:
+                    delta = choice.get("delta", {})
+                    text = choice.get("text") or delta.get("content")
+                    yield Piece(text or "", delta.get("reasoning_content") or "")
     except httpx.HTTPError as error:
         raise GenerationError(
             f"No answer from {client.base_url} ({error}). Is a server running there?"
         ) from error
 
 
-def print_stream(pieces: Iterator[str]) -> str:
-    printed = []
-    for piece in pieces:
-        printed.append(piece)
-        print(printable(piece), end="", flush=True)
+def print_stream(pieces: Iterator[Piece]) -> str:
+    """The answer goes to standard output, and is returned. Any reasoning goes to standard error, dimmed."""
+    answer, thinking = [], False
+    for text, reasoning in pieces:
+        if reasoning:
+            note(reasoning, end="")
+            thinking = True
+        if text and thinking:
+            note("\n")
+            thinking = False
+        answer.append(text)
+        print(printable(text), end="", flush=True)
     print()
-    return "".join(printed)
+    return "".join(answer)

@@ -1,7 +1,6 @@
 """Starts or finds what `tokenloom bench` measures, and hands it over as targets."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -16,9 +15,7 @@ from tokenloom_bench.records import Json, Target
 from tokenloom_bench.remote import remote_target
 
 if TYPE_CHECKING:
-    from torch import dtype
-
-    from tokenloom_weights.spec import ModelSpec
+    from tokenloom.benchmark.shares import Ceilings
 
 OURS = "tokenloom"
 SHARED_POOL_TOKENS = 32_768  # so that two servers fit one GPU
@@ -30,7 +27,7 @@ class Subjects:
         self.targets: list[Target] = []
         self.variants: list[Target] = []
         self.setting = {"versions": ", ".join(f"{name} {version(name)}" for name in (OURS, "torch", "numba"))}
-        self.shares: Callable[[list[Json]], Json] = lambda rows: {}
+        self._ceilings: Ceilings | None = None
 
     def add_servers(self, urls: list[str], api_key: str | None, model: str | None) -> None:
         for url in urls:
@@ -41,6 +38,7 @@ class Subjects:
             self.setting[target.name] = target.model
 
     def add_model(self, model: str, with_int8: bool) -> None:
+        from tokenloom.benchmark.shares import measure_ceilings
         from tokenloom_weights.checkpoint import open_checkpoint
         from tokenloom_weights.spec import CheckpointError
 
@@ -49,7 +47,7 @@ class Subjects:
             checkpoint, options = open_checkpoint(model), self._options
         except CheckpointError as error:
             raise LoadError(str(error)) from error
-        self._measure_machine(checkpoint.spec, checkpoint.dtype)
+        self._ceilings = measure_ceilings(checkpoint.spec, checkpoint.dtype, options)
         if with_int8 := with_int8 and options.quantize == "none":
             pool = options.kv_cache_tokens or max(SHARED_POOL_TOKENS, options.max_context or 0)
             options = replace(options, kv_cache_tokens=pool)
@@ -62,18 +60,18 @@ class Subjects:
     def add_random(self, shape: str) -> None:
         import torch
 
+        from tokenloom.benchmark.in_process import stream_words
+        from tokenloom.benchmark.shares import measure_ceilings
         from tokenloom.core.build import build_engine
-        from tokenloom.core.direct import stream_words
         from tokenloom.core.thread import EngineThread
-        from tokenloom.model.devices import choose_device, choose_dtype, describe_device, open_kernels
+        from tokenloom.devices.choice import choose_device, choose_dtype, describe_device, open_kernels
         from tokenloom_weights.synthetic import CONFIGS, RandomWeights, spec_of
 
         if shape not in CONFIGS:
             raise LoadError(f"--random must be one of {', '.join(CONFIGS)}, not {shape!r}.")
         options, device = self._options, choose_device(self._options)
-        self._measure_machine(spec_of(shape), torch.bfloat16)
+        self._ceilings = measure_ceilings(spec_of(shape), torch.bfloat16, options)
         kernels = open_kernels(options, device, choose_dtype(options, device, torch.bfloat16))
-        self._stack.enter_context(closing(kernels))
         thread = EngineThread(build_engine(RandomWeights(spec_of(shape), device), kernels, options))
         self._stack.callback(thread.close)
         self.targets.append(Target(OURS, partial(stream_words, thread), shape, ours=True))
@@ -85,29 +83,7 @@ class Subjects:
         self.setting[name] = "; ".join(f"{key}: {value}" for key, value in table.items())
         return remote_target(client, name)
 
-    def _measure_machine(self, spec: "ModelSpec", stored: "dtype") -> None:
-        from tokenloom.model.devices import choose_device, choose_dtype
-        from tokenloom.model.peaks import layer_weights, measure_peaks
-
-        options, device = self._options, choose_device(self._options)
-        peaks, layers = measure_peaks(device, options.threads), layer_weights(spec)
-        size = 1 if options.quantize == "int8" else choose_dtype(options, device, stored).itemsize
-        read = size * (layers + spec.vocab_size * spec.hidden_size)
-
-        def shares(rows: list[Json]) -> Json:
-            row = next((r for r in rows if (r["workload"], r["series"]) == ("synthetic", OURS)), None)
-            if not (row and row["user_tok_s"]):
-                return {}
-            prefill = 1000 * row["prompt_tokens"] / row["requests"] / row["ttft_ms_p50"]
-            bandwidth, arithmetic = peaks.bytes_a_second, peaks.flop_a_second
-            return {
-                f"Decoding, {row['load']}, of {bandwidth / 1e9:.0f} GB/s measured": read
-                * row["user_tok_s"]
-                / bandwidth,
-                f"Prefill, {row['load']}, of {arithmetic / 1e9:.0f} GFLOP/s measured": 2
-                * layers
-                * prefill
-                / arithmetic,
-            }
-
-        self.shares = shares
+    def shares(self, rows: list[Json]) -> Json:
+        """Of the machine's peaks, if the model ran here."""
+        row = next((row for row in rows if (row["workload"], row["series"]) == ("synthetic", OURS)), None)
+        return self._ceilings.shares(row) if self._ceilings and row and row["user_tok_s"] else {}

@@ -12,10 +12,10 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def note(text: str, style: str = "dim") -> None:
+def note(text: str, style: str = "dim", end: str = "\n") -> None:
     """To standard error, which leaves standard output to the reply."""
     Console(stderr=True).print(
-        printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+        printable(text), style=style, end=end, markup=False, highlight=False, emoji=False, soft_wrap=True
     )
 
 

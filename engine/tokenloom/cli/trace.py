@@ -30,7 +30,7 @@ def trace(
     temperature: Temperature = 0,
     seed: Seed = None,
 ) -> None:
-    """Tell one request's story, step by step."""
+    """Show what the engine does for one request, step by step."""
     body: Json = {"prompt": prompt} if raw else {"messages": [{"role": "user", "content": prompt}]}
     body |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with ExitStack() as stack:
@@ -39,24 +39,26 @@ def trace(
             url = stack.enter_context(child_server(model, options))["URL"]
         client = stack.enter_context(connect(url, api_key))
         try:
-            response = client.post(client.base_url.join("../inspect/story"), content=json.dumps(body))
+            response = client.post(client.base_url.join("../inspect/trace"), content=json.dumps(body))
         except httpx.HTTPError as error:
             raise GenerationError(
                 f"No answer from {client.base_url} ({error}). Is a server running there?"
             ) from error
     if response.status_code == 404:
-        raise RequestError(f"{client.base_url} is not a tokenloom server, so it can't be traced.")
+        raise RequestError(
+            f"{client.base_url} can't be traced. It must be a tokenloom server, no older than this command."
+        )
     if response.is_error:
         raise RequestError(f"The server answered {response.status_code}: {response.text}")
-    print(printable("\n".join(tell(response.json()))))
+    print(printable("\n".join(lines_of(response.json()))))
 
 
 def quoted(tokens: list[Json]) -> str:
     return " ".join(json.dumps(token["text"], ensure_ascii=False) for token in tokens)
 
 
-def tell(story: Json) -> list[str]:
-    prompt, cache, steps = story["prompt"], story["prefix_cache"], story["steps"]
+def lines_of(traced: Json) -> list[str]:
+    prompt, cache, steps = traced["prompt"], traced["prefix_cache"], traced["steps"]
     text = b"".join(bytes.fromhex(token["bytes"]) for token in prompt).decode(errors="replace")
     lines = ["Prompt, as the model reads it", *(f"  | {line}" for line in text.split("\n"))]
     lines += [
@@ -80,7 +82,7 @@ def tell(story: Json) -> list[str]:
         if step["tokens"]:
             chances = (f"{quoted([each])} {math.exp(each['logprob']):.0%}" for each in step["candidates"])
             lines += [f"  candidates  {', '.join(chances)}", f"  wrote       {quoted(step['tokens'])}"]
-    reply, made = story["choices"][0]["message"]["content"] or "", story["usage"]["completion_tokens"]
+    reply, made = traced["choices"][0]["message"]["content"] or "", traced["usage"]["completion_tokens"]
     return [
         *lines,
         "",

@@ -9,30 +9,31 @@ from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.engine import Engine
 from tokenloom.core.scheduler import Scheduler
-from tokenloom.core.sizing import Sizes, check_weights_fit, choose_sizes, weight_bytes
+from tokenloom.core.sizing import Sizes, check_weights_fit, choose_sizes
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import Drafter
 from tokenloom.decoding.forced import ForcedDrafter
 from tokenloom.decoding.lookup import LookupDrafter
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
+from tokenloom.devices.checks import require_kernels, require_recordings
+from tokenloom.devices.memory import free_memory, reserved_memory, return_freed_memory
 from tokenloom.errors import LoadError
-from tokenloom.model.blocks import PoolBlocks
-from tokenloom.model.checks import require_kernels, require_recordings
 from tokenloom.model.decoder import Decoder
-from tokenloom.model.devices import free_memory, reserved_memory, return_freed_memory
+from tokenloom.model.formats import choose_formats, weight_bytes
+from tokenloom.model.loading import load_decoder
+from tokenloom.model.pool_memory import PoolMemory
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
-from tokenloom.params import SamplingParams
-from tokenloom.plan import Chunk, Request, StepPlan
+from tokenloom.plan import Chunk, RowSampling, Step
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE
-from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import Weights
 from tokenloom_weights.vocabulary import WithVocabulary
 
 
 def build_engine(
-    weights: Weights, kernels: ReferenceKernels, options: Options, draft: Weights | None = None
+    weights: Weights, kernels: Kernels, options: Options, draft: Weights | None = None
 ) -> Engine:
     models = [weights] if draft is None else [weights, WithVocabulary(draft, weights.spec.vocab_size)]
     try:
@@ -46,7 +47,7 @@ def build_engine(
     cache = build_cache(runner, weights.fingerprint, options)
     sampler, draft_model = Sampler(), None
     if draft is not None:
-        relative_size = weight_bytes(draft.spec, 1) / weight_bytes(weights.spec, 1)
+        relative_size = draft.spec.weight_count() / weights.spec.weight_count()
         draft_model = DraftModel(draft_runner[0], cache.pool, sampler, relative_size)
     drafters: list[Drafter] = [] if options.guesses == 0 else [ForcedDrafter(), LookupDrafter()]
     speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs)
@@ -59,7 +60,7 @@ def build_engine(
 
 
 def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCache:
-    memory, disk = PoolBlocks(runner.pool), None
+    memory, disk = PoolMemory(runner.pool), None
     if options.cache_dir:
         fingerprint += f"{runner.kernels.arithmetic} {options.quantize}".encode() + probe(runner)
         folder = Path(options.cache_dir).expanduser()
@@ -75,31 +76,32 @@ def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCa
 
 def probe(runner: Runner) -> bytes:
     """Some real keys and values, which show a change of chip, compiler or weights that no name does."""
-    tokens = list(range(min(8, runner.context, runner.largest.tokens)))
-    request = Request(prompt=tokens, params=SamplingParams(), max_tokens=1)
-    plan = StepPlan([Chunk(request, tokens, 0, len(tokens), [0], outputs=1)])
-    runner.run(plan, Sampler().draws(plan))
-    return hashlib.sha256(PoolBlocks(runner.pool).export_block(0, len(tokens))).digest()
+    tokens = tuple(range(min(8, runner.context, runner.largest.tokens)))
+    runner.run(Step((Chunk(tokens, start=0, blocks=(0,), outputs=1),), (RowSampling(),)))
+    return hashlib.sha256(PoolMemory(runner.pool).export_block(0, len(tokens))).digest()
 
 
-def build_runners(
-    models: list[Weights], kernels: ReferenceKernels, options: Options
-) -> tuple[list[Runner], Sizes]:
+def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> tuple[list[Runner], Sizes]:
     """The first model is the target. Every model has a pool with the same number of blocks."""
-    specs, item_size, cuda = [m.spec for m in models], kernels.dtype.itemsize, kernels.device.type == "cuda"
-    free, int8 = free_memory(kernels.device, options), options.quantize == "int8"
-    taken = sum(weight_bytes(spec, item_size, int8) for spec in specs)
+    specs, dtype, cuda = [model.spec for model in models], kernels.dtype, kernels.device.type == "cuda"
+    formatted = [(model, choose_formats(model, options.quantize)) for model in models]
+    free = free_memory(kernels.device, options)
+    taken = sum(weight_bytes(model.spec, formats, dtype) for model, formats in formatted)
     check_weights_fit(taken, free, cuda)
-    block_bytes = sum(kernels.block_elements(spec.kv_shape) * item_size for spec in specs)
+    block_bytes = sum(kernels.block_elements(spec.kv_shapes) * dtype.itemsize for spec in specs)
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
-    for spec in specs if kernels.self_test else ():
-        require_kernels(kernels, spec, int8)
+    if kernels.self_test:
+        for model, formats in formatted:
+            require_kernels(kernels, model.spec, set(formats.values()))
 
     def runner_for(decoder: Decoder, blocks: int) -> Runner:
         return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))
 
     before = reserved_memory(kernels.device)
-    decoders = [Decoder(model, kernels, min(sizes.context, model.spec.max_context), int8) for model in models]
+    decoders = [
+        load_decoder(model, kernels, min(sizes.context, model.spec.max_context), formats)
+        for model, formats in formatted
+    ]
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
         for decoder in decoders:

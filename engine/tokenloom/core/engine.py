@@ -1,15 +1,21 @@
-"""The inner loop: plan a step, add guesses, run the model once, commit the tokens that it picked."""
+"""The inner loop. Each step runs the model once, for all the requests that are in the batch together.
+
+The scheduler plans which tokens to compute. The speculator may add guesses at the tokens after them. The
+sampler says how each row of logits is to become a token, and the runner runs the model. Then the scheduler
+commits the new tokens, which are what the next step computes. `thread.py` calls `step` while there is work.
+"""
 
 import logging
 import time
 from dataclasses import dataclass, field
 
 from tokenloom.core.scheduler import Scheduler
-from tokenloom.core.watch import Watch
+from tokenloom.core.step_log import StepLog
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
 from tokenloom.model.runner import Runner
-from tokenloom.plan import Chunk, StepPlan, TokenEvent
+from tokenloom.plan import Chunk, ChunkResult, Step, results_of
+from tokenloom.request import TokenEvent
 
 log = logging.getLogger(__name__)
 
@@ -20,26 +26,34 @@ class Engine:
     speculator: Speculator
     sampler: Sampler
     runner: Runner
-    watch: Watch = field(default_factory=Watch)
+    step_log: StepLog = field(default_factory=StepLog)  # for the inspector
 
     def step(self) -> list[TokenEvent]:
-        began, planned = time.perf_counter(), self.scheduler.plan()
+        began, sequences = time.perf_counter(), self.scheduler.running
+        planned = self.scheduler.plan()
         try:
-            plan = self.speculator.extend(planned, self.scheduler.reserve)
-            picks = self.runner.run(plan, self.sampler.draws(plan))
-            self.speculator.learn(plan, picks)
+            chunks = self.speculator.add_guesses(planned, sequences, self.scheduler.reserve)
+            results = self._run(chunks)
+            self.speculator.learn(results, sequences)
         except Exception:
             log.exception("A step failed, so its requests are run one by one")
-            return [event for chunk in planned.chunks for event in self._step_alone(chunk)]
-        self.watch.saw(plan, picks, began)
-        return self.scheduler.commit(plan, picks)
+            return [event for chunk in planned for event in self._step_alone(chunk)]
+        self.step_log.record(results, sequences, began)
+        return self.scheduler.commit(results)
+
+    def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        step = Step(tuple(chunks), self.sampler.rows(chunks, self.scheduler.running))
+        return results_of(chunks, self.runner.run(step))
 
     def _step_alone(self, chunk: Chunk) -> list[TokenEvent]:
         """Nothing was committed, and writing the same keys and values again does no harm."""
-        plan = StepPlan([chunk])
         try:
-            picks = self.runner.run(plan, self.sampler.draws(plan))
+            results = self._run([chunk])
         except Exception as error:
             self.runner.check_device()
-            return self.scheduler.fail(chunk.request, error)
-        return self.scheduler.commit(plan, picks)
+            return self.scheduler.fail(chunk.request_id, error)
+        return self.scheduler.commit(results)
+
+    def close(self) -> None:
+        self.scheduler.cache.close()
+        self.runner.kernels.close()

@@ -1,10 +1,11 @@
 """A request's state while the engine works on it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenloom.cache.paged import BlockTable
-from tokenloom.plan import Chunk, FinishReason, Outcome, Pick, Request
+from tokenloom.plan import Chunk, ChunkResult, SampledToken, StepRecord
+from tokenloom.request import FinishReason, Outcome, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -19,9 +20,15 @@ class Sequence:
     accepted: int = 0
     started: float | None = None
     first_token: float | None = None
+    trace: list[StepRecord] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.table.blocks
 
     @property
     def pending(self) -> int:
+        """Tokens that are yet to be computed. While it decodes that is one: the token sampled last."""
         return len(self.tokens) - self.computed
 
     @property
@@ -29,23 +36,44 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    @property
     def first_output(self) -> int:
-        """The first row whose logits are still needed. The cache can't stand in for it."""
+        """The first row whose logits are still needed, which is the last unless the prompt is being scored.
+
+        The cache holds no logits, so it can stand in only for the rows before this one.
+        """
         return self.scored if self.request.score_prompt and not self.generated else len(self.tokens) - 1
 
-    def advance(self, chunk: Chunk, picks: tuple[Pick, ...]) -> tuple[tuple[Pick, ...], FinishReason | None]:
-        """Commits picks up to the first that wasn't guessed, since the rows after it saw a wrong token."""
-        self.computed = min(chunk.stop, len(self.tokens))
-        self.drafted += len(chunk.guesses)
-        for at, pick in enumerate(picks):
-            if pick.token < 0:
-                return picks[:at], "error"
-            guessed = chunk.guesses[at : at + 1] == (pick.token,)
-            self.accepted += guessed
-            if (reason := self._append(pick.token)) or not guessed:
-                return picks[: at + 1], reason
-            self.computed += 1
-        return (), None
+    def chunk(self, stop: int) -> Chunk:
+        """Its pending tokens, up to the position `stop`."""
+        outputs = max(stop - self.first_output, 0)
+        return Chunk(
+            tokens=tuple(self.tokens[self.computed : stop]),
+            start=self.computed,
+            blocks=tuple(self.blocks),
+            outputs=outputs,
+            request_id=self.request.id,
+            decoding=self.pending == 1 and self.generated > 0,
+            scored=outputs - 1 if stop == len(self.tokens) else outputs,  # only the last row makes a token
+        )
+
+    def advance(self, result: ChunkResult) -> tuple[tuple[SampledToken, ...], FinishReason | None]:
+        """Takes in a step's result. Gives the tokens that joined the reply, and why it ended, if it has."""
+        self.computed = result.chunk.stop - len(result.chunk.guesses)
+        self.scored += len(result.scored)
+        self.drafted += len(result.chunk.guesses)
+        for index, sampled in enumerate(result.sampled):
+            if sampled.token < 0:
+                return result.sampled[:index], "error"
+            was_guessed = index < result.accepted
+            self.accepted += was_guessed
+            if reason := self._append(sampled.token):
+                return result.sampled[: index + 1], reason
+            self.computed += was_guessed  # a guess was fed to the model, so its keys and values are there
+        return result.sampled, None
 
     def _append(self, token: int) -> FinishReason | None:
         """Commits a token, and says whether the reply ends with it."""
@@ -53,20 +81,20 @@ class Sequence:
         self.first_token = self.first_token or time.perf_counter()
         if self.request.should_stop(token) or token in self.request.end_tokens:
             return "stop"
-        return "length" if self.generated >= self.request.max_tokens else None
+        return "length" if self.tokens_left <= 0 else None
 
     def outcome(self, reason: FinishReason, error: str | None = None) -> Outcome:
         now, arrived = time.perf_counter(), self.request.arrived
-        started, first_token = (self.started or now) - arrived, (self.first_token or now) - arrived
         return Outcome(
-            reason,
-            self.generated,
-            self.cached_tokens,
-            self.computed,
-            self.drafted,
-            self.accepted,
-            started,
-            first_token,
-            now - arrived,
-            error,
+            reason=reason,
+            generated_tokens=self.generated,
+            cached_tokens=self.cached_tokens,
+            computed_tokens=self.computed,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            started=(self.started or now) - arrived,
+            first_token=(self.first_token or now) - arrived,
+            finished=now - arrived,
+            error=error,
+            trace=tuple(self.trace),
         )

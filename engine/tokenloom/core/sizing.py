@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tokenloom.errors import LoadError
 from tokenloom.options import Options
-from tokenloom_kernels.int8 import GROUP
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
 
@@ -31,13 +30,6 @@ class Sizes:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
-
-
-def weight_bytes(spec: ModelSpec, item_size: int, int8: bool = False) -> int:
-    """With int8 this is the most: whether the head is quantised too depends on its numbers."""
-    sizes = {name: math.prod(shape) for name, shape in spec.tensor_shapes().items()}
-    small = sum(size for name, size in sizes.items() if int8 and name.startswith("layers."))
-    return item_size * (sum(sizes.values()) - small) + small * (GROUP + 4) // GROUP
 
 
 def check_weights_fit(size: int, free: int, cuda: bool) -> None:

@@ -13,20 +13,21 @@ from typing import TypeVar
 
 from tokenloom.core.engine import Engine
 from tokenloom.errors import GenerationError, OverloadError
-from tokenloom.plan import Outcome, Request, TokenEvent
+from tokenloom.request import Request, TokenEvent
 
 T = TypeVar("T")
 Listener = Callable[[TokenEvent], None]
-TICKS = (
-    10  # of the watchdog in one time limit. It counts them, so a paused process isn't taken for a hung one
-)
+# The watchdog ticks so often in one time limit. It counts ticks, so a paused process doesn't look hung.
+TICKS = 10
+CLOSED = "The engine has been closed. Make a new LLM."
 
 log = logging.getLogger(__name__)
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, step_timeout: float = 300) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, step_timeout: float = 300, max_queue: int = 1024) -> None:
+        self.max_queue = max_queue  # requests, running and waiting together
+        self._engine: Engine | None = engine
         self.failure: str | None = None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None is "stop"
         self._listeners: dict[Request, Listener] = {}
@@ -40,7 +41,13 @@ class EngineThread:
             target=self._watch, args=[step_timeout], name="tokenloom-watchdog", daemon=True
         ).start()
 
-    def submit(self, requests: Collection[Request], listener: Listener, most: int | None = None) -> None:
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise GenerationError(CLOSED)
+        return self._engine
+
+    def submit(self, requests: Collection[Request], listener: Listener) -> None:
         """The listener is called on the engine's thread, and must return at once."""
 
         def add() -> None:
@@ -48,8 +55,8 @@ class EngineThread:
                 self.engine.scheduler.add(request)
 
         with self._lock:
-            if most is not None and len(self._listeners) + len(requests) > most:
-                raise OverloadError(most)
+            if len(self._listeners) + len(requests) > self.max_queue:
+                raise OverloadError(self.max_queue)
             self._post(add)
             self._listeners |= dict.fromkeys(requests, listener)
 
@@ -72,14 +79,21 @@ class EngineThread:
             self._calls.discard(future)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        finish = self.engine.scheduler.finish
-        self._inbox.put(
-            lambda: self._deliver([event for each in requests for event in finish(each, "cancelled")])
-        )
+        def finish() -> None:
+            scheduler = self.engine.scheduler
+            self._deliver([event for each in requests for event in scheduler.finish(each.id, "cancelled")])
+
+        self._inbox.put(finish)
 
     def close(self) -> None:
+        """Stops the engine and lets go of it, which frees the model even if this object lives on."""
         self._inbox.put(None)
         self._ended.wait()
+        if not self.failure:  # a hung thread would never be joined
+            self._thread.join()
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
 
     def _post(self, job: Callable[[], None]) -> None:
         if self._refusal:
@@ -90,7 +104,7 @@ class EngineThread:
         try:
             while self._read_inbox():
                 self._deliver(self.engine.step())
-            self._end("The engine has been closed. Make a new LLM.")
+            self._end(CLOSED)
         except BaseException as error:
             log.exception("The engine has failed")
             self._end(
@@ -124,7 +138,7 @@ class EngineThread:
         with self._lock:
             if not self._refusal:
                 self._refusal, self.failure = message, message if failed else None
-                self._deliver([TokenEvent(each, (), Outcome.failed(message)) for each in self._listeners])
+                self._deliver([TokenEvent.failed(each, message) for each in self._listeners])
                 for future in [future for future in list(self._calls) if not future.done()]:
                     future.set_exception(GenerationError(message))
         self._ended.set()
@@ -138,11 +152,8 @@ class EngineThread:
                     except Exception as error:
                         log.exception("A reply could not be written")
                         self.cancel([event.request])
-                        event = TokenEvent(
-                            event.request,
-                            (),
-                            Outcome.failed(f"The reply failed with {type(error).__name__}."),
-                        )
+                        message = f"The reply failed with {type(error).__name__}."
+                        event = TokenEvent.failed(event.request, message)
                         listener(event)
                     if event.outcome:
                         del self._listeners[event.request]

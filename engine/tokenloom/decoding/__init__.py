@@ -1,1 +1,1 @@
-"""How a token is chosen from the model's logits."""
+"""How tokens are chosen: the settings that each is sampled with, and which to guess ahead."""

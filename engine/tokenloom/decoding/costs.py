@@ -20,6 +20,7 @@ KEPT = 0.999  # of each correction, a pass, so that a size which once seemed dea
 
 class Costs:
     def __init__(self, most_rows: int) -> None:
+        self.most_rows = most_rows
         rows = np.arange(most_rows + 1)
         self._knots = np.searchsorted(KNOTS, rows)
         self._guess = np.log1p((rows - 1) / FREE_ROWS)

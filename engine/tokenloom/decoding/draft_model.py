@@ -7,7 +7,7 @@ evicted with the target's. It reads nothing until it is about to guess, and then
 import math
 import time
 from bisect import bisect_left
-from dataclasses import replace
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from tokenloom.cache.pool import BlockPool
@@ -15,7 +15,8 @@ from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.drafter import Odds, Offer
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.model.runner import Runner
-from tokenloom.plan import Chunk, Request, StepPlan
+from tokenloom.plan import Chunk, SampledToken, Step
+from tokenloom.request import Request, SequenceView
 from tokenloom_kernels.operands import BLOCK_SIZE
 
 # A guess's kind is the draft's own probability for it, up to each of these. The last kind is any guess.
@@ -31,61 +32,62 @@ class DraftModel:
         self.runner, self.relative_size = runner, relative_size
         self.costs = Costs(runner.largest.tokens)
         self._pool, self._sampler = pool, sampler
-        self._filled = [(0, 0)] * pool.size  # for each block: which use of it, and how many of its slots
+        self._filled = [
+            (0, 0)
+        ] * pool.size  # for each block: which generation of it, and how many of its slots
         self._pair_odds = {greedy: Odds(PRIORS, memory=0.99) for greedy in (True, False)}
         self._odds: WeakKeyDictionary[Request, Odds] = WeakKeyDictionary()
-        self._guessed: dict[Request, tuple[Offer, list[int]]] = {}  # in this step, with each guess's kind
+        self._guessed: dict[int, tuple[Offer, list[int]]] = {}  # this step's offers, with each guess's kind
 
     def chance(self, request: Request) -> float:
         """Of a guess that is yet to be made."""
         return self._odds_for(request)[ANY]
 
-    def behind(self, chunk: Chunk) -> int:
-        """How many tokens it must read before it can guess."""
-        last = len(chunk.tokens) - 1
-        for index, block in enumerate(chunk.blocks[: last // BLOCK_SIZE + 1]):
-            use, slots = self._filled[block]
-            if (slots := slots * (use == self._pool.uses[block])) < BLOCK_SIZE:
+    def unread(self, sequence: SequenceView) -> int:
+        """How many tokens it must read before it can guess. The newest is always one of them."""
+        last = len(sequence.tokens) - 1
+        for index, block in enumerate(sequence.blocks[: last // BLOCK_SIZE + 1]):
+            generation, slots = self._filled[block]
+            if generation != self._pool.generations[block]:
+                slots = 0
+            if slots < BLOCK_SIZE:
                 return 1 + max(last - index * BLOCK_SIZE - slots, 0)
         return 1
 
-    def guess(self, chunks: list[Chunk]) -> dict[Request, Offer]:
-        """One pass: one more guess for each chunk, or as much catching up as fits."""
-        began, room, own = time.perf_counter(), self.runner.largest.tokens, []
+    def guess(self, sequences: list[SequenceView]) -> dict[int, Offer]:
+        """One pass: one more guess for each sequence, or as much catching up as fits."""
+        began, room = time.perf_counter(), self.runner.largest.tokens
+        chunks, rows, guessing = [], [], []
+        for sequence in sequences:
+            offer, _ = self._guessed.setdefault(sequence.request.id, (Offer(self.NAME, [], []), []))
+            unread = offer.tokens[-1:] or sequence.tokens[-self.unread(sequence) :]
+            start, tokens = len(sequence.tokens) + len(offer.tokens) - len(unread), tuple(unread[:room])
+            if not tokens:
+                continue
+            caught_up = len(tokens) == len(unread)
+            chunks.append(Chunk(tokens, start, tuple(sequence.blocks), int(caught_up), sequence.request.id))
+            room -= len(tokens)
+            if caught_up:
+                rows.append(self._sampler.row(sequence, tuple(offer.tokens))._replace(logprobs=0))
+                guessing.append(sequence.request)
+        guesses = self.runner.run(Step(tuple(chunks), tuple(rows)))
         for chunk in chunks:
-            offer, _ = self._guessed.setdefault(chunk.request, (Offer(self.NAME, [], []), []))
-            end = len(chunk.tokens) + len(offer.tokens)
-            start = end - (1 if offer.tokens else self.behind(chunk))
-            if (stop := min(end, start + room)) > start:
-                outputs = int(stop == end)
-                own.append(
-                    replace(chunk, start=start, stop=stop, outputs=outputs, guesses=tuple(offer.tokens))
-                )
-                room -= stop - start
-        plan = StepPlan(own)
-        draws = self._sampler.draws(plan)
-        draws.logprobs = [0] * len(draws)
-        picks = self.runner.run(plan, draws)
-        for chunk in own:
-            self._fill(chunk, chunk.start, min(chunk.stop, len(chunk.tokens)))
-        for chunk, pick in zip([chunk for chunk in own if chunk.outputs], picks, strict=True):
-            offer, kinds = self._guessed[chunk.request]
-            sure = math.exp(pick.logprob or 0) if pick.token >= 0 else 0
-            kinds.append(bisect_left(CONFIDENCES, min(sure, 1)))
-            offer.tokens.append(max(pick.token, 0))
-            offer.chances.append((offer.chances or [1])[-1] * self._odds_for(chunk.request)[kinds[-1]])
+            if not self._guessed[chunk.request_id][0].tokens:  # a guess's slot counts once it is accepted
+                self._fill(chunk.blocks, chunk.start, chunk.stop)
+        for request, guess in zip(guessing, guesses, strict=True):
+            self._offer(request, guess)
         self.costs.record(self.runner.largest.tokens - room, time.perf_counter() - began)
-        return {chunk.request: self._guessed[chunk.request][0] for chunk in chunks}
+        return {sequence.request.id: self._guessed[sequence.request.id][0] for sequence in sequences}
 
-    def learn(self, chunk: Chunk, truth: list[int]) -> None:
-        """`truth` is the target's own tokens for this step."""
-        odds = self._odds_for(chunk.request)
-        pair_odds = self._pair_odds[chunk.request.params.temperature == 0]
-        if chunk.request not in self._guessed:  # old failures fade, so that it gets another try
+    def learn(self, sequence: SequenceView, truth: list[int]) -> None:
+        """`truth` is the target's own tokens for this step, which the sequence doesn't have yet."""
+        request = sequence.request
+        odds, pair_odds = self._odds_for(request), self._pair_odds[request.params.temperature == 0]
+        if request.id not in self._guessed:  # old failures fade, so that it gets another try
             odds.fade(ANY, 0.95)
             pair_odds.fade(ANY, 0.997)
             return
-        offer, kinds = self._guessed.pop(chunk.request)
+        offer, kinds = self._guessed.pop(request.id)
         for index, (guess, kind, token) in enumerate(zip(offer.tokens, kinds, truth, strict=False)):
             for each in (odds, pair_odds):
                 each.record(kind, guess == token)
@@ -93,7 +95,8 @@ class DraftModel:
             if guess != token:
                 break
             if index + 1 < len(offer.tokens):  # it has read all but its last guess
-                self._fill(chunk, len(chunk.tokens) + index, len(chunk.tokens) + index + 1)
+                position = len(sequence.tokens) + index
+                self._fill(sequence.blocks, position, position + 1)
 
     def begin_step(self) -> None:
         self._guessed.clear()
@@ -103,7 +106,15 @@ class DraftModel:
             self._odds[request] = Odds(self._pair_odds[request.params.temperature == 0], memory=0.85)
         return self._odds[request]
 
-    def _fill(self, chunk: Chunk, start: int, stop: int) -> None:
-        for index in range(start // BLOCK_SIZE, math.ceil(stop / BLOCK_SIZE) if stop > start else 0):
-            block = chunk.blocks[index]
-            self._filled[block] = (self._pool.uses[block], min(stop - index * BLOCK_SIZE, BLOCK_SIZE))
+    def _offer(self, request: Request, guess: SampledToken) -> None:
+        offer, kinds = self._guessed[request.id]
+        confidence = math.exp(guess.logprob or 0) if guess.token >= 0 else 0
+        kinds.append(bisect_left(CONFIDENCES, min(confidence, 1)))
+        offer.tokens.append(max(guess.token, 0))
+        offer.chances.append((offer.chances or [1])[-1] * self._odds_for(request)[kinds[-1]])
+
+    def _fill(self, blocks: Sequence[int], start: int, stop: int) -> None:
+        """Notes that its own pool now has the keys and values of these positions."""
+        for index in range(start // BLOCK_SIZE, math.ceil(stop / BLOCK_SIZE)):
+            block = blocks[index]
+            self._filled[block] = (self._pool.generations[block], min(stop - index * BLOCK_SIZE, BLOCK_SIZE))

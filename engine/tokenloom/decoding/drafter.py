@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from tokenloom.plan import Chunk
+from tokenloom.request import SequenceView
 
 
 class Offer(NamedTuple):
     drafter: str
     tokens: list[int]
     chances: list[float]  # that this guess and all before it are right
+
+    @property
+    def first_chance(self) -> float:
+        return self.chances[0] if self.chances else 0.0
 
     def first(self, count: int) -> "Offer":
         return Offer(self.drafter, self.tokens[:count], self.chances[:count])
@@ -18,7 +22,7 @@ class Offer(NamedTuple):
 class Drafter(Protocol):
     """One whose guesses cost next to nothing to make."""
 
-    def offer(self, chunk: Chunk, most: int) -> Offer: ...
+    def offer(self, sequence: SequenceView, most: int) -> Offer: ...
 
 
 class Odds:

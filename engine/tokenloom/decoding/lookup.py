@@ -8,7 +8,7 @@ from bisect import bisect_left
 from weakref import WeakKeyDictionary
 
 from tokenloom.decoding.drafter import Odds, Offer
-from tokenloom.plan import Chunk, Request
+from tokenloom.request import Request, SequenceView
 
 # Matches of up to each length are one kind of guess, and so often right before anything is known.
 LENGTHS = (1, 2, 3, 4, 6, 8, 16)
@@ -84,11 +84,11 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._sources: WeakKeyDictionary[Request, Source] = WeakKeyDictionary()
 
-    def offer(self, chunk: Chunk, most: int) -> Offer:
-        if (source := self._sources.get(chunk.request)) is None:
-            source = self._sources[chunk.request] = Source(chunk.request)
+    def offer(self, sequence: SequenceView, most: int) -> Offer:
+        if (source := self._sources.get(sequence.request)) is None:
+            source = self._sources[sequence.request] = Source(sequence.request)
         offer, text, chance = Offer("lookup", [], []), source.repeats.text, 1.0
-        length, end = source.repeats.longest() if source.read(chunk.tokens) else (0, 0)
+        length, end = source.repeats.longest() if source.read(sequence.tokens) else (0, 0)
         for index in range(most if length else 0):
             token = text[end + index % (len(text) - end)]  # a match that reaches the end is a loop
             if token == BREAK:

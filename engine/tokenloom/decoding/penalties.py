@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.plan import Request
-
-# The tokens to edit, each one's repetition penalty, and what is then added to its logit.
-Edits = tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]
+from tokenloom.plan import LogitEdits
+from tokenloom.request import Request
 
 
 def has_edits(request: Request) -> bool:
@@ -34,7 +32,7 @@ class Penalties:
         self._biases[: len(known)] = [params.logit_bias.get(token, 0) for token in known]
         self._counted = len(request.prompt)
 
-    def edits(self, tokens: list[int], guessed: tuple[int, ...]) -> Edits:
+    def edits(self, tokens: list[int], guessed: tuple[int, ...]) -> LogitEdits:
         """For the position after `tokens`, which only ever grows from one call to the next, and `guessed`."""
         self._count(tokens[self._counted :], self._counts)
         self._counted, known = len(tokens), len(self._places)
@@ -48,7 +46,7 @@ class Penalties:
         shifts = self._biases[used] - self._params.frequency_penalty * counts
         shifts -= np.float32(self._params.presence_penalty) * in_reply
         penalties = np.where(in_reply | self._in_prompt[used], np.float32(self._repetition), np.float32(1))
-        return self._tokens[used].copy(), penalties, shifts
+        return LogitEdits(self._tokens[used].copy(), penalties, shifts)
 
     def _count(self, tokens: Sequence[int], counts: NDArray[np.float32]) -> None:
         for token in tokens:

@@ -1,4 +1,4 @@
-"""Says how each row of a step's logits becomes a token.
+"""Says how each row of a step's logits is to become a token. The back end's `sample` then does it.
 
 The token is the argmax of the logits plus Gumbel noise, which is a fair draw from their softmax.
 The noise depends only on the seed, the choice, the position and the token id, so a seeded reply is
@@ -6,11 +6,14 @@ the same in any batch, and after any preemption.
 """
 
 import hashlib
+from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from tokenloom.decoding.penalties import Penalties, has_edits
-from tokenloom.model.draws import Draws
-from tokenloom.plan import Request, StepPlan
+from tokenloom.plan import Chunk, LogitEdits, RowSampling
+from tokenloom.request import Request, SequenceView
 
 # Under this, dividing by the temperature overflows, and the draw is greedy in all but name.
 LOWEST_TEMPERATURE = 1e-6
@@ -21,34 +24,43 @@ def noise_key(request: Request, position: int) -> bytes:
     return hashlib.blake2b(b"%x %d %d" % (request.seed, request.choice, position), digest_size=8).digest()
 
 
+def known_row(token: int, logprobs: int | None) -> RowSampling:
+    """For a row whose token is given: its logit is lifted above all others, so it is chosen and scored."""
+    lift = LogitEdits(np.array([token], np.int32), np.ones(1, np.float32), np.full(1, 1e30, np.float32))
+    return RowSampling(logprobs=logprobs, edits=lift)
+
+
 class Sampler:
     def __init__(self) -> None:
         self._penalties: WeakKeyDictionary[Request, Penalties] = WeakKeyDictionary()
 
-    def draws(self, plan: StepPlan) -> Draws:
-        draws = Draws()
-        for chunk in plan.chunks:
-            for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1):
-                if position < len(chunk.tokens):
-                    draws.add_known(chunk.tokens[position], chunk.request.params.logprobs)
-                else:
-                    self._add_row(
-                        draws, chunk.request, chunk.tokens, chunk.guesses[: position - len(chunk.tokens)]
-                    )
-        return draws
+    def rows(self, chunks: Iterable[Chunk], sequences: Mapping[int, SequenceView]) -> tuple[RowSampling, ...]:
+        """The settings for each output of these chunks."""
+        rows = []
+        for chunk in chunks:
+            sequence = sequences[chunk.request_id]
+            first = chunk.stop - chunk.outputs + 1  # the position that the first output predicts
+            for token in sequence.tokens[first : first + chunk.scored]:
+                rows.append(known_row(token, sequence.request.params.logprobs))
+            for count in range(chunk.outputs - chunk.scored):
+                rows.append(self.row(sequence, chunk.guesses[:count]))
+        return tuple(rows)
 
-    def _add_row(self, draws: Draws, request: Request, tokens: list[int], guessed: tuple[int, ...]) -> None:
+    def row(self, sequence: SequenceView, guessed: tuple[int, ...]) -> RowSampling:
+        """The settings for the token that follows the sequence and these guesses."""
+        request, tokens = sequence.request, sequence.tokens
         params = request.params
         temperature = 1.0 if params.temperature is None else params.temperature
-        draws.temperatures.append(temperature if temperature >= LOWEST_TEMPERATURE else 0.0)
-        draws.top_ks.append(min(max(params.top_k or 0, 0), HIGHEST_TOP_K))
-        draws.top_ps.append(1.0 if params.top_p is None else params.top_p)
-        draws.min_ps.append(params.min_p or 0.0)
-        draws.noise_keys.append(noise_key(request, len(tokens) + len(guessed)))
-        draws.logprobs.append(params.logprobs)
-        if request.grammar and (mask := request.grammar.mask(tokens, guessed)):
-            draws.masks[len(draws) - 1] = mask
-        if has_edits(request):
-            if request not in self._penalties:
-                self._penalties[request] = Penalties(request)
-            draws.edits[len(draws) - 1] = self._penalties[request].edits(tokens, guessed)
+        if has_edits(request) and request not in self._penalties:
+            self._penalties[request] = Penalties(request)
+        penalties = self._penalties.get(request)
+        return RowSampling(
+            temperature=temperature if temperature >= LOWEST_TEMPERATURE else 0.0,
+            top_k=min(max(params.top_k or 0, 0), HIGHEST_TOP_K),
+            top_p=1.0 if params.top_p is None else params.top_p,
+            min_p=params.min_p or 0.0,
+            noise_key=noise_key(request, len(tokens) + len(guessed)),
+            logprobs=params.logprobs,
+            edits=penalties.edits(tokens, guessed) if penalties else None,
+            mask=request.grammar.mask(tokens, guessed) if request.grammar else None,
+        )

@@ -1,31 +1,25 @@
 """Adds guesses to a step: those, and only those, that raise its expected tokens a second.
 
-The target computes a row for each guess and picks its own token there as ever. A guess is accepted when
+The target computes a row for each guess and samples its own token there as ever. A guess is accepted when
 it is that token, and then the next row is good too. So guesses change the speed and never the reply.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
-
-import numpy as np
 
 from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import Drafter, Offer
+from tokenloom.decoding.payoff import Candidate, DraftPayoff, select_guesses
 from tokenloom.options import MOST_GUESSES
-from tokenloom.plan import Chunk, Pick, Request, StepPlan
+from tokenloom.plan import Chunk, ChunkResult
+from tokenloom.request import SequenceView
 
-MARGIN = 1.03  # guessing must promise this much, since its costs are known only roughly
-LOOK_AHEAD = np.arange(1, 6)  # passes of the draft model: one may not pay where several do
-HORIZON = 128  # tokens that are expected to share the cost of the draft's catching up
-# The draft stops catching up once it has lost this many steps' time, and earns this share of each step back.
-OVERDRAFT, ALLOWANCE = 12, 0.02
-
-Offers = dict[Request, Offer]
-Reserve = Callable[[Request, int], int]  # asks for room for so many guesses, and says how many fit
+Offers = dict[int, Offer]  # by request id
+Sequences = Mapping[int, SequenceView]
+Reserve = Callable[[int, int], int]  # asks for room for a request's guesses, and says how many fit
 
 
 @dataclass(slots=True)
@@ -41,142 +35,116 @@ class Speculator:
         self, drafters: list[Drafter], model: DraftModel | None, fixed: int | None, most_rows: int
     ) -> None:
         """With `fixed`, so many guesses are made whether or not they pay."""
-        self.drafters, self.model, self.fixed, self.most_rows = drafters, model, fixed, most_rows
+        self.drafters, self.model, self.fixed = drafters, model, fixed
         self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
         self.costs = Costs(most_rows)
-        self._batch: list[int] = []
-        self._began = self._drafting = self._credit = 0.0
+        self._payoff = DraftPayoff(self.costs, model.costs, model.relative_size) if model else None
+        self._last_batch: list[int] = []
+        self._run_began = self._drafting_seconds = 0.0
 
-    def extend(self, plan: StepPlan, reserve: Reserve) -> StepPlan:
-        rows, self._drafting = len(plan.chunks), 0.0
+    def add_guesses(self, chunks: list[Chunk], sequences: Sequences, reserve: Reserve) -> list[Chunk]:
+        self._drafting_seconds = 0.0
         if self.model:
             self.model.begin_step()
-        elif not self.drafters:
-            return plan
-        chunks = [chunk for chunk in plan.chunks if chunk.request.params.speculate and self._room(chunk)]
-        # Nobody's first token waits for a guess.
-        if chunks and rows < self.most_rows and all(chunk.decoding for chunk in plan.chunks):
-            offers = {chunk.request: self._best_offer(chunk) for chunk in chunks}
-            if self.model and (self.fixed or self.costs.known):
-                began = time.perf_counter()
-                offers |= self._draft(self.model, chunks, offers, rows, reserve)
-                self._drafting = time.perf_counter() - began
-            offers = {request: offer for request, offer in offers.items() if offer.tokens}
-            if offers and (counts := self._choose(offers, rows, self._drafting)[0]):
-                plan = replace(plan, chunks=[with_guesses(c, offers, counts, reserve) for c in plan.chunks])
-        self._began = time.perf_counter()
-        return plan
+        if self._applies_to(chunks) and len(chunks) < self.costs.most_rows:
+            offers = self._gather_offers([sequences[chunk.request_id] for chunk in chunks], reserve)
+            if offers:
+                spent, take_all = self._drafting_seconds, bool(self.fixed)
+                counts = select_guesses(offers, len(chunks), self.costs, spent, take_all).counts
+                chosen = {key: offers[key].first(reserve(key, count)) for key, count in counts.items()}
+                chunks = [with_guesses(chunk, chosen, sequences) for chunk in chunks]
+        self._run_began = time.perf_counter()
+        return chunks
 
-    def learn(self, plan: StepPlan, picks: list[Pick]) -> None:
-        """From a step that has run and is yet to be committed."""
-        seconds, rows, gained = time.perf_counter() - self._began, iter(picks), 0
-        if not (self.drafters or self.model) or not all(chunk.decoding for chunk in plan.chunks):
+    def learn(self, results: list[ChunkResult], sequences: Sequences) -> None:
+        """Notes how the guesses fared and what the step cost. It has run, and is yet to be committed."""
+        seconds, chunks = time.perf_counter() - self._run_began, [result.chunk for result in results]
+        if not self._applies_to(chunks):
             return
-        for chunk in plan.chunks:
-            truth = [pick.token for pick in islice(rows, chunk.outputs)]
-            right = next(
-                (at for at, guess in enumerate(chunk.guesses) if guess != truth[at]), len(chunk.guesses)
-            )
-            for at in range(len(chunk.guesses)):
-                self.acceptance[chunk.drafter].drafted[at] += 1
-                self.acceptance[chunk.drafter].accepted[at] += at < right
-            if self.model:
-                self.model.learn(chunk, truth[: right + 1])
-                gained += right
-        batch = [id(chunk.request) for chunk in plan.chunks]
-        self.costs.record(len(picks), seconds, batch == self._batch)
-        self._batch = batch
-        if self.model:
-            plain = float(self.costs.seconds(len(batch)))
-            saved = plain * (1 + gained / len(batch)) - seconds - self._drafting
-            used = any(chunk.drafter == DraftModel.NAME for chunk in plan.chunks)
-            self._credit += ALLOWANCE * plain + (saved if used else -self._drafting)
-            self._credit = min(self._credit, OVERDRAFT * plain)
+        for result in results:
+            for position in range(len(result.chunk.guesses)):
+                self.acceptance[result.chunk.drafter].drafted[position] += 1
+                self.acceptance[result.chunk.drafter].accepted[position] += position < result.accepted
+        batch = [chunk.request_id for chunk in chunks]
+        self.costs.record(sum(chunk.outputs for chunk in chunks), seconds, batch == self._last_batch)
+        self._last_batch = batch
+        if self.model and self._payoff:
+            for result in results:
+                self.model.learn(sequences[result.chunk.request_id], [each.token for each in result.sampled])
+            plain, saved = float(self.costs.seconds(len(batch))), -self._drafting_seconds
+            if any(chunk.drafter == DraftModel.NAME for chunk in chunks):
+                plain_steps = 1 + sum(result.accepted for result in results) / len(batch)
+                saved += plain_steps * plain - seconds
+            self._payoff.settle(plain, saved)
 
-    def _room(self, chunk: Chunk) -> int:
+    def _applies_to(self, chunks: list[Chunk]) -> bool:
+        """Nothing is guessed in a step that reads a prompt, so that no first token waits for it."""
+        return bool(self.drafters or self.model) and all(chunk.decoding for chunk in chunks)
+
+    def _most_guesses(self, sequence: SequenceView) -> int:
         """The reply's last token needs no row, so it is never guessed."""
-        return min(self.fixed or MOST_GUESSES, chunk.tokens_left - 1)
+        wanted = (self.fixed or MOST_GUESSES) if sequence.request.params.speculate else 0
+        return min(wanted, sequence.tokens_left - 1)
 
-    def _best_offer(self, chunk: Chunk) -> Offer:
-        offers = [drafter.offer(chunk, self._room(chunk)) for drafter in self.drafters]
-        if grammar := chunk.request.grammar:
-            offers = [offer.first(grammar.allows(chunk.tokens, offer.tokens)) for offer in offers]
+    def _gather_offers(self, batch: list[SequenceView], reserve: Reserve) -> Offers:
+        open_to_guesses = [sequence for sequence in batch if self._most_guesses(sequence)]
+        offers = {sequence.request.id: self._best_free_offer(sequence) for sequence in open_to_guesses}
+        if offers and self.model and (self.fixed or self.costs.known):
+            began = time.perf_counter()
+            offers |= self._draft(self.model, open_to_guesses, offers, len(batch), reserve)
+            self._drafting_seconds = time.perf_counter() - began
+        return {request_id: offer for request_id, offer in offers.items() if offer.tokens}
+
+    def _best_free_offer(self, sequence: SequenceView) -> Offer:
+        offers = [drafter.offer(sequence, self._most_guesses(sequence)) for drafter in self.drafters]
+        if grammar := sequence.request.grammar:
+            offers = [offer.first(grammar.allows(sequence.tokens, offer.tokens)) for offer in offers]
         return max(offers, key=lambda offer: sum(offer.chances[:2]), default=Offer("", [], []))
 
-    def _choose(self, offers: Offers, rows: int, spent: float) -> tuple[dict[Request, int], float, float]:
-        """How many of each offer's guesses to check, and the tokens and seconds expected of the step."""
-        guesses = [(chance, request) for request, offer in offers.items() for chance in offer.chances]
-        guesses = sorted(guesses, key=lambda guess: -guess[0])[: self.most_rows - rows]
-        tokens = np.cumsum([rows, *(chance for chance, _ in guesses)])
-        seconds = spent + self.costs.seconds(slice(rows, rows + len(tokens)))
-        rates = tokens / seconds
-        rates[0] *= MARGIN
-        best = len(guesses) if self.fixed else int(rates.argmax()) * self.costs.known
-        counts: dict[Request, int] = {}
-        for _, request in guesses[:best]:
-            counts[request] = counts.get(request, 0) + 1
-        return counts, tokens[best], seconds[best]
-
     def _draft(
-        self, model: DraftModel, chunks: list[Chunk], free: Offers, rows: int, reserve: Reserve
+        self, model: DraftModel, sequences: list[SequenceView], free: Offers, rows: int, reserve: Reserve
     ) -> Offers:
         """Runs the draft model, a pass a guess, for as long as another pass promises to pay."""
-        began = time.perf_counter()
+        began, payoff = time.perf_counter(), None if self.fixed else self._payoff
         drafted: Offers = {}
-        chunks = [
-            c for c in chunks if self.fixed or (free[c.request].chances or [0])[0] < model.chance(c.request)
-        ]
+        if payoff:  # a free offer that is as good as the draft's leaves it nothing to do
+            sequences = [s for s in sequences if free[s.request.id].first_chance < model.chance(s.request)]
         for depth in range(MOST_GUESSES):
-            chunks = [
-                chunk
-                for chunk in chunks
-                if depth < min(self._room(chunk), model.runner.context - len(chunk.tokens))
-                and (depth == 0 or len(drafted[chunk.request].tokens) == depth)
+            sequences = [
+                sequence
+                for sequence in sequences
+                if depth < min(self._most_guesses(sequence), model.runner.context - len(sequence.tokens))
+                and (depth == 0 or len(drafted[sequence.request.id].tokens) == depth)  # it has caught up
             ]
-            if chunks and not self.fixed:
-                chunks = self._worth_a_pass(
-                    model, chunks, free | drafted, rows, depth, time.perf_counter() - began
-                )
-            chunks = [chunk for chunk in chunks if reserve(chunk.request, depth + 1) > depth]
-            if not chunks:
+            if sequences and payoff:
+                candidates = [candidate_of(sequence, model, drafted) for sequence in sequences]
+                served = payoff.worth_a_pass(candidates, free | drafted, rows, time.perf_counter() - began)
+                served_ids = {candidate.request_id for candidate in served}
+                sequences = [sequence for sequence in sequences if sequence.request.id in served_ids]
+            sequences = [
+                sequence for sequence in sequences if reserve(sequence.request.id, depth + 1) > depth
+            ]
+            if not sequences:
                 break
-            drafted |= model.guess(chunks)
-        return {request: offer for request, offer in drafted.items() if offer.tokens}
-
-    def _worth_a_pass(
-        self, model: DraftModel, chunks: list[Chunk], offers: Offers, rows: int, depth: int, spent: float
-    ) -> list[Chunk]:
-        """Those of `chunks` that the draft's next pass should serve: none, unless it raises the rate."""
-        _, tokens, seconds = self._choose(offers, rows, spent)
-        to_beat = tokens / seconds * (1 if depth else MARGIN)
-        reached = {chunk.request: offers[chunk.request].chances[-1] if depth else 1.0 for chunk in chunks}
-        behind = {chunk.request: 1 if depth else model.behind(chunk) for chunk in chunks}
-        solvent, likeliest = self._credit > -OVERDRAFT * self.costs.seconds(rows), max(reached.values())
-        chunks = [
-            c for c in chunks if 3 * reached[c.request] > likeliest and (solvent or behind[c.request] <= 2)
-        ]
-
-        others = dict(offers)
-        own = [others.pop(chunk.request).chances[:depth] for chunk in chunks]
-        counts, tokens, _ = self._choose(others, rows, spent)
-        tokens += sum(map(sum, own))
-        gains = sum(reached[c.request] * np.cumsum(model.chance(c.request) ** LOOK_AHEAD) for c in chunks)
-        checked = rows + sum(counts.values()) + len(chunks) * (depth + LOOK_AHEAD)
-        for chunk in chunks:  # a step gives about two tokens, and bears their share of the catching up
-            extra = self._draft_seconds(model, behind[chunk.request]) - self._draft_seconds(model, 1)
-            spent += extra * 2 / min(chunk.tokens_left, HORIZON)
-        spent_then = spent + LOOK_AHEAD * self._draft_seconds(model, len(chunks))
-        rates = (tokens + gains) / (spent_then + self.costs.seconds(np.minimum(checked, self.most_rows)))
-        return chunks if (rates[checked <= self.most_rows] > to_beat).any() else []
-
-    def _draft_seconds(self, model: DraftModel, tokens: int) -> float:
-        costs, scale = (model.costs, 1.0) if model.costs.known else (self.costs, model.relative_size)
-        return scale * max(tokens / self.most_rows, 1) * float(costs.seconds(min(tokens, self.most_rows)))
+            drafted |= model.guess(sequences)
+        return {request_id: offer for request_id, offer in drafted.items() if offer.tokens}
 
 
-def with_guesses(chunk: Chunk, offers: Offers, counts: dict[Request, int], reserve: Reserve) -> Chunk:
-    if chunk.request not in counts:
+def candidate_of(sequence: SequenceView, model: DraftModel, drafted: Offers) -> Candidate:
+    request = sequence.request
+    chances = drafted[request.id].chances if request.id in drafted else []
+    unread = 1 if chances else model.unread(sequence)
+    return Candidate(request.id, chances, model.chance(request), unread, sequence.tokens_left)
+
+
+def with_guesses(chunk: Chunk, chosen: Offers, sequences: Sequences) -> Chunk:
+    if (offer := chosen.get(chunk.request_id)) is None:
         return chunk
-    count, offer = reserve(chunk.request, counts[chunk.request]), offers[chunk.request]
-    guesses = tuple(offer.tokens[:count])
-    return replace(chunk, stop=chunk.stop + count, outputs=1 + count, guesses=guesses, drafter=offer.drafter)
+    return replace(
+        chunk,
+        tokens=(*chunk.tokens, *offer.tokens),
+        blocks=tuple(sequences[chunk.request_id].blocks),  # making room for the guesses may have added one
+        outputs=1 + len(offer.tokens),
+        guesses=tuple(offer.tokens),
+        drafter=offer.drafter,
+    )

@@ -1,1 +1,1 @@
-"""The decoder, and the runner that turns a step's plan into tensors for it."""
+"""The transformer: its layers, loading their weights, and running them on a step."""

@@ -1,100 +1,72 @@
 """The transformer: token ids in, logits out. Every family and every device runs this one function.
 
-Each layer reads from the residual stream through a norm and adds something back, twice: attention
-moves information between tokens, and the MLP works on each token alone.
+Each token starts as its row of the embedding table. Those rows are the residual stream. Every layer reads
+the stream through a norm and adds something back, twice: its mixer moves information between tokens, and
+its MLP works on each token alone. At the end the head turns a token's row into logits, which are a score
+for every token that could come next.
+
+The decoder doesn't know which kinds of mixer and MLP it has. `loading.py` builds it, and says how to add one.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from tokenloom_kernels.operands import KVPool, Matrix, Norm, PagedBatch
-from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_weights.spec import Rotary, Weights
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.operands import KVLayer, KVPool, Matrix, Norm, PagedBatch
+from tokenloom_weights.spec import ModelSpec
 
-OUTLIER = 4  # times a norm's median gain
+
+class Mixer(Protocol):
+    """Moves information between tokens, as `Attention` does. Its memory holds what earlier tokens left."""
+
+    def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    """An MLP: it works on each token alone, as `Dense` does."""
+
+    def __call__(self, ops: Kernels, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    head_norms: tuple[Norm, Norm] | None
-    out: Matrix
+    mixer_norm: Norm
+    mixer: Mixer
     mlp_norm: Norm
-    up: Matrix
-    down: Matrix
-    window: int | None
+    mlp: FeedForward
 
 
+@dataclass(frozen=True, slots=True)
 class Decoder:
-    def __init__(self, weights: Weights, kernels: ReferenceKernels, context: int, int8: bool = False) -> None:
-        spec = self.spec = weights.spec
-        self.kernels = kernels
-        names = spec.tensor_shapes()
-
-        def vector(name: str) -> Tensor:
-            return weights.read(name).to(kernels.device, torch.float32, copy=True)
-
-        def bias(name: str) -> Tensor | None:
-            return vector(f"{name}.bias") if f"{name}.bias" in names else None
-
-        def matrix(name: str, int8: bool = int8) -> Matrix:
-            return (kernels.pack_int8 if int8 else kernels.pack)(weights.read(f"{name}.weight"), bias(name))
-
-        def norm(name: str) -> Norm:
-            return Norm(vector(f"{name}.weight"), bias(name), spec.norm_eps, spec.layer_norm)
-
-        def layer(name: str, window: int | None) -> Layer:
-            return Layer(
-                attention_norm=norm(f"{name}.attention_norm"),
-                qkv=matrix(f"{name}.qkv"),
-                head_norms=(norm(f"{name}.query_norm"), norm(f"{name}.key_norm"))
-                if spec.head_norms
-                else None,
-                out=matrix(f"{name}.out"),
-                mlp_norm=norm(f"{name}.mlp_norm"),
-                up=matrix(f"{name}.up"),
-                down=matrix(f"{name}.down"),
-                window=window,
-            )
-
-        self.final_norm = norm("final_norm")
-        # Outliers in the head's input multiply its rounding errors straight into the logits, as in GPT-2.
-        small_head = int8 and not has_outliers(weights.read("final_norm.weight"))
-        self.embedding = matrix("embed", small_head and spec.tied_head)
-        self.head = self.embedding if spec.tied_head else matrix("head", small_head)
-        self.positions = None if spec.rotary else matrix("positions", False)
-        self.rotary = rotary_table(spec.rotary, context).to(kernels.device) if spec.rotary else None
-        self.layers = [layer(f"layers.{index}", window) for index, window in enumerate(spec.windows)]
+    spec: ModelSpec
+    kernels: Kernels  # the back end that does the arithmetic, and that packed the matrices
+    embedding: Matrix  # a row for each token id
+    positions: Matrix | None  # a row for each position, as in GPT-2. Later models use rotary attention
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Matrix  # often the embedding table again
 
     def forward(self, batch: PagedBatch, pool: KVPool) -> Tensor:
-        """[outputs, vocabulary]. Every token's keys and values are left in the pool."""
-        ops, spec = self.kernels, self.spec
+        """Gives logits, [outputs, vocabulary], and leaves every token's keys and values in the pool.
+
+        The batch has the step's tokens end to end, whichever sequences they belong to. So `stream`, `x` and
+        `update` are all [tokens, hidden].
+        """
+        ops = self.kernels
         stream = ops.embed(self.embedding, batch.token_ids)
-        # Each addition to the stream is left for the next norm to make, which reads it anyway.
+        # `add_norm` adds an update to the stream and then normalises it, in one trip through memory. So an
+        # update waits for the next norm, and the first update is the tokens' positions.
         update = ops.embed(self.positions, batch.positions) if self.positions else None
-        for layer, kv in zip(self.layers, pool.layers, strict=True):
-            x = ops.add_norm(stream, update, layer.attention_norm)
-            queries = ops.rotate_and_store(ops.linear(x, layer.qkv), kv, batch, self.rotary, layer.head_norms)
-            x = ops.attention(queries, kv, batch, spec.attention_scale, causal=True, window=layer.window)
+        for layer, memory in zip(self.layers, pool.layers, strict=True):
+            x = ops.add_norm(stream, update, layer.mixer_norm)
+            update = layer.mixer(ops, x, batch, memory)
             if layer is self.layers[-1]:
-                # No later attention will look at these tokens, so only rows that need logits go on.
-                x, stream = ops.take_rows(x, batch.output_rows), ops.take_rows(stream, batch.output_rows)
-            x = ops.add_norm(stream, ops.linear(x, layer.out), layer.mlp_norm)
-            x = ops.activate(ops.linear(x, layer.up), spec.activation, spec.gated)
-            update = ops.linear(x, layer.down)
-        return ops.linear(ops.add_norm(stream, update, self.final_norm), self.head)
-
-
-def has_outliers(gains: Tensor) -> bool:
-    return not gains.is_meta and bool(gains.abs().max() > OUTLIER * gains.abs().median())
-
-
-def rotary_table(rotary: Rotary, positions: int) -> Tensor:
-    """[positions, head_size]: cosines, then sines. The angles are rounded to fp32, as in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), np.array(rotary.frequencies, np.float32))
-    turns = [wave(angles, dtype=np.float64) * rotary.gain for wave in (np.cos, np.sin)]
-    return torch.from_numpy(np.concatenate(turns, axis=1, dtype=np.float32))
+                # No later mixer will look at these tokens, so only the rows that need logits go on.
+                stream = ops.take_rows(stream, batch.output_rows)
+                update = ops.take_rows(update, batch.output_rows)
+            x = ops.add_norm(stream, update, layer.mlp_norm)
+            update = layer.mlp(ops, x)
+        x = ops.add_norm(stream, update, self.final_norm)
+        return ops.linear(x, self.head)

@@ -5,9 +5,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tokenloom.model.decoder import Decoder
+from tokenloom.model.formats import choose_formats
+from tokenloom.model.loading import load_decoder
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch
-from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import Weights
 
 
@@ -37,27 +38,22 @@ def whole_texts(texts: list[list[int]]) -> PagedBatch:
 
 
 class Encoder:
-    def __init__(self, weights: Weights, kernels: ReferenceKernels) -> None:
+    def __init__(self, weights: Weights, kernels: Kernels) -> None:
         """The kernels are fp32, since each norm's result is the next residual stream."""
-        self._parts = Decoder(weights, kernels, weights.spec.max_context)
+        self._parts = load_decoder(weights, kernels, weights.spec.max_context, choose_formats(weights))
 
     def forward(self, texts: list[list[int]]) -> tuple[Tensor, ...]:
         """[tokens, hidden] for each text."""
         parts, batch = self._parts, whole_texts(texts)
         ops, spec = parts.kernels, parts.spec
         assert parts.positions
-        (kv,) = ops.new_pool(
-            spec.kv_shape._replace(layers=1), len(batch.block_ids)
-        ).layers  # every layer's in turn
+        (memory,) = ops.new_pool(spec.kv_shapes[:1], len(batch.block_ids)).layers  # every layer's in turn
         x = ops.add_norm(
             ops.embed(parts.embedding, batch.token_ids),
             ops.embed(parts.positions, batch.positions),
             parts.final_norm,
         )
         for layer in parts.layers:
-            queries = ops.rotate_and_store(ops.linear(x, layer.qkv), kv, batch, None, None)
-            mixed = ops.attention(queries, kv, batch, spec.attention_scale, causal=False, window=None)
-            x = ops.add_norm(x, ops.linear(mixed, layer.out), layer.attention_norm)
-            hidden = ops.activate(ops.linear(x, layer.up), spec.activation, gated=False)
-            x = ops.add_norm(x, ops.linear(hidden, layer.down), layer.mlp_norm)
+            x = ops.add_norm(x, layer.mixer(ops, x, batch, memory), layer.mixer_norm)
+            x = ops.add_norm(x, layer.mlp(ops, x), layer.mlp_norm)
         return x.split(list(map(len, texts)))

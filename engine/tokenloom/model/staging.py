@@ -5,6 +5,7 @@ reach a GPU in one copy. Fields of bounded length come first, each in its own pl
 the block tables and then the sampling settings, so the copy can stop where they do.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -12,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.model.draws import Draws
-from tokenloom.plan import Chunk
+from tokenloom.plan import Chunk, LogitEdits, RowSampling
 from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch, SampleBatch, StepShape
 
 ALIGNMENT = 4  # words: GPU kernels are compiled for pointers on 16 bytes
 SAMPLING_WORDS = 2**20
+NO_EDITS = LogitEdits(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 
-def shape_of(chunks: list[Chunk]) -> StepShape:
-    counts = [chunk.stop - chunk.start for chunk in chunks]
+def shape_of(chunks: Sequence[Chunk]) -> StepShape:
+    counts = [len(chunk.tokens) for chunk in chunks]
     return StepShape(sum(counts), len(chunks), sum(chunk.outputs for chunk in chunks), max(counts))
 
 
@@ -32,6 +33,27 @@ def field_lengths(shape: StepShape) -> dict[str, int]:
         "query_starts": shape.sequences + 1,
         **dict.fromkeys(["lengths", "table_starts"], shape.sequences),
         "output_rows": shape.outputs,
+    }
+
+
+def sampling_arrays(rows: Sequence[RowSampling]) -> dict[str, NDArray]:
+    """The fields of a SampleBatch."""
+    edits = [row.edits for row in rows if row.edits]
+    tokens, penalties, shifts = map(np.concatenate, zip(*edits, strict=True)) if edits else NO_EDITS
+    edit_counts = (len(row.edits.tokens) if row.edits else 0 for row in rows)
+    masks = {index: row.mask for index, row in enumerate(rows) if row.mask}
+    return {
+        "temperatures": np.array([row.temperature for row in rows], np.float32),
+        "top_ks": np.array([row.top_k for row in rows], np.int32),
+        "top_ps": np.array([row.top_p for row in rows], np.float32),
+        "min_ps": np.array([row.min_p for row in rows], np.float32),
+        "noise_keys": np.frombuffer(b"".join(row.noise_key for row in rows), np.int32).reshape(-1, 2),
+        "edit_starts": np.array([0, *accumulate(edit_counts)], np.int32),
+        "edit_tokens": tokens,
+        "edit_penalties": penalties,
+        "edit_shifts": shifts,
+        "masked_rows": np.array(list(masks), np.int32),
+        "masks": np.frombuffer(b"".join(masks.values()), np.int32),
     }
 
 
@@ -57,9 +79,9 @@ class Staging:
         block_ids = self._device[self._starts["block_ids"] :]
         return PagedBatch(**fields, block_ids=block_ids, max_queries=shape.queries)
 
-    def write_chunks(self, chunks: list[Chunk], padded: StepShape) -> None:
+    def write_chunks(self, chunks: Sequence[Chunk], padded: StepShape) -> None:
         if self._sent is not None:
-            self._sent.synchronize()  # over long ago, unless nobody read the last step's picks
+            self._sent.synchronize()  # over long ago, unless nobody read the last step's tokens
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -68,7 +90,7 @@ class Staging:
         query_starts, table_starts = [0], []
         for chunk in chunks:
             span = range(chunk.start, chunk.stop)
-            token_ids += chunk.fed
+            token_ids += chunk.tokens
             positions += span
             slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span]
             output_rows += range(len(token_ids) - chunk.outputs, len(token_ids))
@@ -92,8 +114,8 @@ class Staging:
             self._words[start : start + len(values)] = values
             self._words[start + len(values) : self._end] = padding
 
-    def write_draws(self, draws: Draws) -> SampleBatch:
-        arrays = draws.arrays()
+    def write_sampling(self, rows: Sequence[RowSampling]) -> SampleBatch:
+        arrays = sampling_arrays(rows)
         layout = [self._end, *(array.size for array in arrays.values())]
         *starts, end = accumulate(map(aligned, layout))
         if end > len(self._words):  # penalties on a great many tokens travel alone

@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from starlette.types import Message, Receive, Scope, Send
 
+from tokenloom.protocols.wire import Json, anthropic_error_body, error_body, json_response, sse
+from tokenloom.server.delivery import STALL_SECONDS, until_hang_up
 from tokenloom.server.errors import error_response, handle_errors
-from tokenloom.server.replies import STALL_SECONDS, until_hang_up
-from tokenloom.server.wire import Json, anthropic_error_body, error_body, json_response, sse
 
 ASK_SECONDS, TRIES_A_REPLICA = 10, 8
 PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "api_key")

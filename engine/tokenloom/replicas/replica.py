@@ -13,7 +13,7 @@ from tokenloom.errors import GenerationError, LoadError
 from tokenloom.options import Options
 from tokenloom.server.app import create_app
 from tokenloom.server.process import favour_the_engine, log_to_stderr
-from tokenloom.service import Service
+from tokenloom.service.service import Service
 
 
 def keep_to_loopback() -> None:
@@ -42,7 +42,7 @@ class Replica:
         favour_the_engine()
 
     async def describe(self) -> dict[str, str] | str:
-        return self._refusal or self._service.describe()
+        return self._refusal or self._service.description
 
     async def stream(self, scope: Scope, body: bytes, insist: bool) -> AsyncIterator[Message]:
         """A full replica says nothing. Cancelling this is the client's hanging up."""
@@ -66,8 +66,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if self._refusal is None and self._service.failure:
-            raise GenerationError(self._service.failure)
+        if self._refusal is None and self._service.view.failure:
+            raise GenerationError(self._service.view.failure)
 
     def __del__(self) -> None:
         if self._refusal is None:

@@ -1,1 +1,1 @@
-"""The HTTP server. Each wire protocol is a thin adapter onto one conversation and one event stream."""
+"""The HTTP server: its routes, who may call them, its log and metrics, and the life of its process."""

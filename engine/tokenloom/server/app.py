@@ -1,39 +1,74 @@
-"""The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
+"""The routes. Those that make a reply all take the same short way, which is `answer`.
+
+Routes that tokenise are plain functions, which FastAPI runs off the event loop.
+"""
 
 import time
 from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import FastAPI, Query, Response
+from fastapi import APIRouter, FastAPI, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tokenloom.errors import GenerationError
-from tokenloom.server.anthropic import MessagesRequest, messages
-from tokenloom.server.chat import ChatRequest, chat
-from tokenloom.server.completions import CompletionRequest, complete
-from tokenloom.server.embeddings import EmbeddingsRequest, embeddings
+from tokenloom.inspector.routes import inspector_routes
+from tokenloom.inspector.trace import TraceRequest
+from tokenloom.protocols.anthropic import MessagesRequest
+from tokenloom.protocols.chat import ChatRequest
+from tokenloom.protocols.completions import CompletionRequest
+from tokenloom.protocols.embeddings import embedding_routes
+from tokenloom.protocols.responses import ResponsesRequest
+from tokenloom.protocols.tokens import token_routes
+from tokenloom.protocols.wire import Body, Json, Key, ReplyRequest
+from tokenloom.server.delivery import JobResponse
 from tokenloom.server.errors import handle_errors
-from tokenloom.server.guard import Key
-from tokenloom.server.inspector import inspector_routes
 from tokenloom.server.metrics import Metrics
-from tokenloom.server.responses import ResponsesRequest, respond
-from tokenloom.server.story import story_routes
-from tokenloom.server.tokens import token_routes
-from tokenloom.server.wire import Body, Json
-from tokenloom.service import Service
+from tokenloom.service.jobs import JobBuilder
+from tokenloom.service.service import Service
+
+
+def reply_routes(jobs: JobBuilder, metrics: Metrics) -> APIRouter:
+    router = APIRouter()
+
+    def answer(body: ReplyRequest, key: str, stream: bool) -> Response:
+        """The protocol's body says what is asked, and its adapter writes the reply in that protocol.
+
+        The response starts the job, and sends the client each of its events, or all of them at the end.
+        """
+        job = jobs.build(body.job_spec(), key)
+        return JobResponse(job, body.adapter(job), metrics, stream)
+
+    @router.post("/v1/completions")
+    def completions(body: CompletionRequest, key: Key) -> Response:
+        return answer(body, key, body.stream)
+
+    @router.post("/v1/chat/completions")
+    def chat_completions(body: ChatRequest, key: Key) -> Response:
+        return answer(body, key, body.stream)
+
+    @router.post("/v1/responses")
+    def responses(body: ResponsesRequest, key: Key) -> Response:
+        return answer(body, key, body.stream)
+
+    @router.post("/v1/messages")
+    def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
+        return answer(body, key, body.stream)
+
+    @router.post("/inspect/story", deprecated=True)  # the same route, for callers that know it by this name
+    @router.post("/inspect/trace")
+    def trace(body: TraceRequest, key: Key) -> Response:
+        """A chat completion, with its prompt's tokens and what each step did for it."""
+        return answer(body, key, stream=False)
+
+    return router
 
 
 class Salted(Body, extra="forbid"):  # a misspelt salt would erase another scope
     cache_salt: str = ""
 
 
-def create_app(service: Service) -> FastAPI:
-    """It expects `guard` to stand before it, here or at the replicas' ingress."""
-    # Its pages of docs would load from other hosts, and its 422 is never sent.
-    refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
-    app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
-    app.state.metrics = Metrics(service.engine)
-    handle_errors(app)
+def status_routes(service: Service, counters: Metrics) -> APIRouter:
+    router = APIRouter()
     card = {
         "id": service.name,
         "object": "model",
@@ -41,61 +76,52 @@ def create_app(service: Service) -> FastAPI:
         "owned_by": "tokenloom",
         "max_model_len": service.context,
     }
-
     cards = [card]
     if embedder := service.embedder:
         cards.append(
             card | {"id": embedder.name, "max_model_len": embedder.spec.max_context, "task": "embed"}
         )
 
-    @app.get("/health")
+    @router.get("/health")
     async def health() -> Json:
-        if service.failure:
-            raise GenerationError(service.failure)
+        if service.view.failure:
+            raise GenerationError(service.view.failure)
         return {"status": "ok"}
 
-    @app.get("/metrics", response_class=Response)
+    @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(counters.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/models")
+    @router.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": cards}
 
-    @app.get("/v1/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         return next((each for each in cards if each["id"] == name), card)
 
-    @app.get("/v1/stats")
+    @router.get("/v1/stats")
     async def stats() -> Json:
-        acceptance = dict(service.engine.speculator.acceptance)
-        return {"acceptance": {drafter: asdict(counts) for drafter, counts in acceptance.items()}}
+        return {"acceptance": {name: asdict(counts) for name, counts in service.view.acceptance().items()}}
 
-    @app.delete("/v1/cache")
+    @router.delete("/v1/cache")
     def forget(key: Key, query: Annotated[Salted, Query()], body: Salted | None = None) -> Json:
         memory, disk = service.forget(key, query.cache_salt or (body.cache_salt if body else ""))
         return {"deleted": True, "memory_blocks": memory, "disk_blocks": disk}
 
-    @app.post("/v1/completions")
-    def completions(body: CompletionRequest, key: Key) -> Response:
-        return complete(service, body, key)
+    return router
 
-    @app.post("/v1/chat/completions")
-    def chat_completions(body: ChatRequest, key: Key) -> Response:
-        return chat(service, body, key)
 
-    @app.post("/v1/responses")
-    def responses(body: ResponsesRequest, key: Key) -> Response:
-        return respond(service, body, key)
-
-    @app.post("/v1/messages")
-    def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
-        return messages(service, body, key)
-
-    @app.post("/v1/embeddings")
-    def embed(body: EmbeddingsRequest) -> Response:
-        return embeddings(service, body)
-
-    for routes in (token_routes, inspector_routes, story_routes):
-        app.include_router(routes(service))
+def create_app(service: Service) -> FastAPI:
+    """It expects `guard` to stand before it, here or at the replicas' ingress."""
+    # Its pages of docs would load from other hosts, and its 422 is never sent.
+    refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
+    app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
+    handle_errors(app)
+    metrics = Metrics(service.view)
+    app.include_router(reply_routes(service.jobs, metrics))
+    app.include_router(status_routes(service, metrics))
+    app.include_router(embedding_routes(service))
+    app.include_router(token_routes(service.prompts))
+    app.include_router(inspector_routes(service.name, service.prompts, service.view))
     return app

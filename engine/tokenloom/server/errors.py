@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tokenloom.errors import GenerationError, OverloadError, RequestError
-from tokenloom.server.wire import anthropic_error_body, error_body, json_response
+from tokenloom.protocols.wire import anthropic_error_body, error_body, json_response
 
 CODES = {401: "invalid_api_key", 429: "queue_full"}
 HEADERS = {

@@ -9,9 +9,8 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenloom import limits
 from tokenloom.errors import OverloadError
 from tokenloom.server.errors import error_response
-from tokenloom.server.journal import log_answer
+from tokenloom.server.request_log import log_answer
 
 BODY_SECONDS = 60
 # Nobody can point one of these at this server by controlling a name in the DNS.
@@ -141,10 +140,3 @@ def guard(app: FastAPI, access: Access) -> FastAPI:
             CORSMiddleware, access.origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"]
         )
     return app
-
-
-async def api_key(request: Request) -> str:
-    return request.scope["api_key"]
-
-
-Key = Annotated[str, Depends(api_key)]

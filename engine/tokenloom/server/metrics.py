@@ -8,15 +8,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenloom.cache.misses import Reason
-from tokenloom.core.engine import Engine
-from tokenloom.text.events import Delta
+from tokenloom.core.view import EngineView
+from tokenloom.text.reply.events import Delta
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.registry = engine, CollectorRegistry()
+    def __init__(self, view: EngineView) -> None:
+        self._view, self.registry = view, CollectorRegistry()
         self._prompt = self._cached = self._generated = 0
         own: dict = {"namespace": "tokenloom", "registry": self.registry}
         self._ended = Counter("requests", "Choices that have ended.", ["finish_reason"], **own)
@@ -48,11 +48,11 @@ class Metrics:
                     self._misses.labels(cache.miss_reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.cache.pool
+        now, acceptance = self._view.counts(), self._view.acceptance()
         for name, text, value in (
-            ("requests_waiting", "Choices in the queue.", len(scheduler.waiting)),
-            ("requests_running", "Choices in the batch.", len(scheduler.running)),
-            ("kv_cache_usage_ratio", "Blocks in use, of all.", 1 - pool.available / pool.size),
+            ("requests_waiting", "Choices in the queue.", now.waiting),
+            ("requests_running", "Choices in the batch.", now.running),
+            ("kv_cache_usage_ratio", "Blocks in use, of all.", now.blocks_in_use / now.blocks),
             (
                 "prefix_cache_hit_ratio",
                 "Prompt tokens found, since the start.",
@@ -64,14 +64,14 @@ class Metrics:
             ("prompt_tokens", "Cached or computed.", self._prompt),
             ("cached_tokens", "Prompt tokens found in the cache.", self._cached),
             ("generated_tokens", "Tokens of replies.", self._generated),
-            ("preemptions", "Sequences that gave up their blocks.", scheduler.preemptions),
+            ("preemptions", "Sequences that gave up their blocks.", now.preemptions),
         ):
             yield CounterMetricFamily(f"tokenloom_{name}", text, value)
         blocks = GaugeMetricFamily("tokenloom_kv_blocks", "Blocks of the pool.", labels=["state"])
         for state, count in {
-            "free": len(pool.free),
-            "cached": len(pool.idle),
-            "in_use": pool.size - pool.available,
+            "free": now.free_blocks,
+            "cached": now.cached_blocks,
+            "in_use": now.blocks_in_use,
         }.items():
             blocks.add_metric([state], count)
         yield blocks
@@ -79,6 +79,6 @@ class Metrics:
             guesses = CounterMetricFamily(
                 f"tokenloom_speculation_{name}_tokens", f"Guesses {name}.", labels=["drafter"]
             )
-            for drafter, counts in dict(self._engine.speculator.acceptance).items():
+            for drafter, counts in acceptance.items():
                 guesses.add_metric([drafter], sum(getattr(counts, name)))
             yield guesses

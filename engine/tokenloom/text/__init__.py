@@ -1,1 +1,1 @@
-"""Between text and token ids: chat templates on the way in, decoding and stop strings on the way out."""
+"""Between text and token ids. The modules here are what `prompt/`, `reply/` and `grammar/` have in common."""

@@ -40,6 +40,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prefill: str = ""  # the reply's own start
+    field: str = "messages"  # where it stood in the request, for errors
 
     @property
     def characters(self) -> int:

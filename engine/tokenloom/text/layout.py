@@ -4,11 +4,14 @@ The grammar that enforces this and the parser that takes it apart are both made 
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tokenloom.errors import RequestError
-from tokenloom.text.chat import Prompt, Thinking
-from tokenloom.text.conversation import Rules, Tool
-from tokenloom.text.formats import CallFormat
+from tokenloom.text.call_formats import CallFormat
+from tokenloom.text.conversation import Conversation, Rules, Tool
+
+# Whether a reply starts with a thought: it can't, it may, or the prompt has opened one already.
+Thinking = Literal["never", "optional", "begun"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +32,10 @@ class Layout:
         return self.rules.output is None and self.rules.calls != "required"
 
 
-def layout_of(prompt: Prompt, rules: Rules, form: CallFormat) -> Layout:
-    shown = prompt.conversation.tools if prompt.conversation else ()
+def layout_of(
+    conversation: Conversation | None, thinking: Thinking, rules: Rules, form: CallFormat
+) -> Layout:
+    shown = conversation.tools if conversation else ()
     names = [tool.name for tool in shown]
     if len(set(names)) < len(names):
         raise RequestError(f"Two tools are named {max(names, key=names.count)!r}. Rename one.", "tools")
@@ -41,6 +46,6 @@ def layout_of(prompt: Prompt, rules: Rules, form: CallFormat) -> Layout:
     )
     if rules.calls == "required" and not allowed:
         raise RequestError("tool_choice requires a call, but there are no tools. Add one.", "tool_choice")
-    if rules.output and rules.calls != "required" and prompt.conversation and prompt.conversation.prefill:
-        return Layout(prompt.thinking, rules, begun=prompt.conversation.prefill)
-    return Layout(prompt.thinking, rules, form if shown else None, allowed)
+    if rules.output and rules.calls != "required" and conversation and conversation.prefill:
+        return Layout(thinking, rules, begun=conversation.prefill)
+    return Layout(thinking, rules, form if shown else None, allowed)

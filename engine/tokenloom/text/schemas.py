@@ -97,15 +97,15 @@ def needs(part: dict[str, Any], root: Schema) -> Iterator[list[Schema]]:
 def endless_references(root: Schema) -> list[tuple[Path, dict[str, Any]]]:
     """Those that no finite value satisfies, as in a list whose every link requires another."""
     parts = list(descendants(root))
-    needed, users = {id(part): list(needs(part, root)) for _, part in parts}, defaultdict(list)
-    for user, lists in needed.items():
+    needed, needed_by = {id(part): list(needs(part, root)) for _, part in parts}, defaultdict(list)
+    for owner, lists in needed.items():
         for option in chain(*lists):
-            users[id(option)].append(user)
+            needed_by[id(option)].append(owner)
     stuck, todo = set(needed), list(needed)
     while todo:
         if (key := todo.pop()) in stuck and not any(stuck.issuperset(map(id, each)) for each in needed[key]):
             stuck.remove(key)
-            todo += users[key]
+            todo += needed_by[key]
     return [(path, part) for path, part in parts if id(referent(part, root)) in stuck]
 
 

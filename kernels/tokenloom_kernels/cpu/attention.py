@@ -8,7 +8,8 @@ SEGMENT. A hidden position adds exactly zero. So a row's bits depend on its posi
 which rows are beside it, nor on whether its keys were stored by this step or an earlier one.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,19 +50,25 @@ def head_elements(shape: KVShape) -> int:
     return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, BLOCK_SIZE))
 
 
-def block_elements(shape: KVShape) -> int:
+def block_elements(layers: Sequence[KVShape]) -> int:
+    used = sum(shape.kv_heads * head_elements(shape) for shape in layers)
     # An odd number of heads' worth, or one head's blocks would all compete for the same cache sets.
-    return (shape.layers * shape.kv_heads | 1) * head_elements(shape)
+    head = math.gcd(*map(head_elements, layers))
+    return (used // head | 1) * head
 
 
-def new_pool(shape: KVShape, blocks: int, dtype: torch.dtype) -> KVPool:
-    memory = (
-        untouched(blocks * block_elements(shape) * dtype.itemsize, huge=True).view(dtype).view(blocks, -1)
-    )
-    heads = memory.unflatten(1, (-1, head_elements(shape)))[:, : shape.layers * shape.kv_heads]
-    keys = heads[..., : shape.head_size * BLOCK_SIZE].unflatten(2, (-1, BLOCK_SIZE)).mT
-    values = heads[..., shape.head_size * BLOCK_SIZE :].unflatten(2, (BLOCK_SIZE, -1))[..., : shape.head_size]
-    return KVPool(memory, tuple(map(KVLayer, keys.split(shape.kv_heads, 1), values.split(shape.kv_heads, 1))))
+def new_pool(layers: Sequence[KVShape], blocks: int, dtype: torch.dtype) -> KVPool:
+    size = blocks * block_elements(layers) * dtype.itemsize
+    memory = untouched(size, huge=True).view(dtype).view(blocks, -1)
+    views, start = [], 0
+    for shape in layers:
+        stop = start + shape.kv_heads * head_elements(shape)
+        heads = memory[:, start:stop].unflatten(1, (shape.kv_heads, -1))
+        keys = heads[..., : shape.head_size * BLOCK_SIZE].unflatten(2, (-1, BLOCK_SIZE)).mT
+        values = heads[..., shape.head_size * BLOCK_SIZE :].unflatten(2, (BLOCK_SIZE, -1))
+        views.append(KVLayer(keys, values[..., : shape.head_size]))
+        start = stop
+    return KVPool(memory, tuple(views))
 
 
 class Attention(NamedTuple):
@@ -133,7 +140,7 @@ def multiply(rows: int, x: Rows, w: Rows, steps: int, before: Rows, out: Rows, a
 
 
 @kernel
-def soften(op: Attention, scratch: Pointer, row: int, low: int, high: int, width: int) -> None:
+def update_softmax(op: Attention, scratch: Pointer, row: int, low: int, high: int, width: int) -> None:
     """Turns `width` scores into weights, hiding all outside [low, high), and rescales what came before."""
     scores, sums = scratch + (SCORES + row * SCORE_STRIDE), scratch + (SUMS + row * HEAD_STRIDE)
     for at in range(min(low, width)):
@@ -221,7 +228,7 @@ def attention(op: Attention, task: int, scratch: Pointer) -> None:
             position = length - tokens + (first_row + row) // op.group
             low, high = position - op.window + 1, position + 1 if op.causal else length
             base = first * BLOCK_SIZE
-            soften(op, scratch, row, low - base, high - base, (last + 1) * BLOCK_SIZE - base)
+            update_softmax(op, scratch, row, low - base, high - base, (last + 1) * BLOCK_SIZE - base)
         for block in range(first, last + 1):
             weights = Rows(scratch + (SCORES + (block - first) * BLOCK_SIZE), np.int64(SCORE_STRIDE))
             here = table[block] * op.block_stride

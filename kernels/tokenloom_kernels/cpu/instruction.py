@@ -32,10 +32,10 @@ def encode(arguments: NamedTuple) -> list[int]:
 
 
 @intrinsic
-def decode(typing: Any, operation: Any, words: Any, like: Any) -> Any:
+def decode(typing: Any, operation: Any, words: Any, dtype_tag: Any) -> Any:
     numbers = {int: types.int64, bool: types.int64, float: FP32}
     kinds = [
-        numbers.get(kind) or types.CPointer(get_args(kind)[1](like))
+        numbers.get(kind) or types.CPointer(get_args(kind)[1](dtype_tag))
         for kind in operation.instance_class.__annotations__.values()
     ]
     result = types.NamedTuple(kinds, operation.instance_class)
@@ -51,4 +51,4 @@ def decode(typing: Any, operation: Any, words: Any, like: Any) -> Any:
             fields.append(word)
         return context.make_tuple(builder, result, fields)
 
-    return result(operation, words, like), emit
+    return result(operation, words, dtype_tag), emit

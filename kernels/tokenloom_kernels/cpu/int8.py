@@ -34,6 +34,7 @@ from tokenloom_kernels.cpu.vector import (
     store_bytes,
     sum_lanes,
 )
+from tokenloom_kernels.formats import INT8
 from tokenloom_kernels.int8 import GROUP
 from tokenloom_kernels.operands import Matrix
 
@@ -44,7 +45,8 @@ ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which is left in th
 ROTATION = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * (GROUP.bit_length() - 1))
 
 
-def pack(weight: Tensor, bias: Tensor | None, arena: Arena) -> Matrix:
+def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) -> Matrix:
+    """The scales and the bias are fp32, whatever the model's `dtype`."""
     outputs, inputs = weight.shape
     shape = (round_up(outputs, PANEL) // STRIP, round_up(inputs, GROUP) // GROUP, W_WORDS, STRIP)
     data = arena.take(4 * int(np.prod(shape))).view(torch.int32).view(shape)
@@ -55,7 +57,7 @@ def pack(weight: Tensor, bias: Tensor | None, arena: Arena) -> Matrix:
         words = torch.cat([(numbers ^ -128).view(torch.int32), scales.view(torch.int32)], dim=2)
         strips = words.unflatten(0, (-1, STRIP)).permute(0, 2, 3, 1)
         data[start // STRIP :][: len(strips)] = strips
-    return Matrix(data, padded_bias(bias, outputs), outputs, inputs, data[:, :, QUADS].view(torch.float32))
+    return Matrix(INT8, data, padded_bias(bias, outputs), outputs, inputs)
 
 
 def unpack(matrix: Matrix) -> Tensor:

@@ -32,6 +32,7 @@ from tokenloom_kernels.cpu.memory import (
 )
 from tokenloom_kernels.cpu.tile import STRIP, add_outer, load_tile, store_tile
 from tokenloom_kernels.cpu.vector import load_one
+from tokenloom_kernels.formats import FLOAT
 from tokenloom_kernels.operands import Matrix
 
 PANEL = 64  # outputs in a task
@@ -50,7 +51,7 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) 
         slab = torch.nn.functional.pad(slab, (0, wide - inputs, 0, -len(slab) % PANEL)).contiguous()
         strips = slab.view(torch.int32 if lane == 2 else dtype).unflatten(0, (-1, STRIP)).mT
         data[start // STRIP :][: len(strips)].view(strips.dtype)[..., 0].copy_(strips)
-    return Matrix(data, padded_bias(bias, outputs), outputs, inputs)
+    return Matrix(FLOAT, data, padded_bias(bias, outputs), outputs, inputs)
 
 
 def padded_bias(bias: Tensor | None, outputs: int) -> Tensor:

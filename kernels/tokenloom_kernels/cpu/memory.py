@@ -1,7 +1,7 @@
 """Pointers inside kernels, and the memory that they point at.
 
 Numba has no 16-bit floats, so a pointer's integer type stands for the format behind it. Kernels are
-compiled once for each format, and `like`, a zero of that type, carries the choice to them.
+compiled once for each format, and a `dtype_tag`, which is a zero of that type, carries the choice to them.
 """
 
 import mmap
@@ -17,7 +17,7 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 
 BF16, FP16, FP32 = types.uint16, types.int16, types.float32
 BF16_PAIR = types.uint32  # two neighbours along a sum: the first in the low half
-LIKE = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float32: np.float32(0)}
+DTYPE_TAGS = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float32: np.float32(0)}
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
@@ -66,15 +66,15 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 @intrinsic
-def pointer(typing: Any, address: Any, like: Any) -> Any:
-    """An integer address or another pointer, as a pointer to values of `like`'s type."""
-    result = types.CPointer(like)
+def pointer(typing: Any, address: Any, element: Any) -> Any:
+    """An integer address or another pointer, as a pointer to values of `element`'s type."""
+    result = types.CPointer(element)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         convert = builder.bitcast if isinstance(address, types.CPointer) else builder.inttoptr
         return convert(values[0], context.get_value_type(result))
 
-    return result(address, like), emit
+    return result(address, element), emit
 
 
 @type_callable(operator.add)

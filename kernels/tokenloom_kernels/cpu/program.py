@@ -76,43 +76,43 @@ def live_rows(instruction: Pointer) -> int:
 
 
 @kernel
-def count_tasks(instruction: Pointer, like: Any) -> int:
+def count_tasks(instruction: Pointer, dtype_tag: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
-        return linear_tasks(decode(Linear, words, like), rows)
+        return linear_tasks(decode(Linear, words, dtype_tag), rows)
     if instruction[OPERATION] == ATTENTION:
-        return attention_tasks(decode(Attention, words, like))
+        return attention_tasks(decode(Attention, words, dtype_tag))
     return (rows + TASK_ROWS - 1) // TASK_ROWS
 
 
 @kernel
-def run_task(instruction: Pointer, task: int, scratch: Pointer, like: Any) -> None:
+def run_task(instruction: Pointer, task: int, scratch: Pointer, dtype_tag: Any) -> None:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     operation = instruction[OPERATION]
     if operation == LINEAR:
-        linear(decode(Linear, words, like), rows, task)
+        linear(decode(Linear, words, dtype_tag), rows, task)
     elif operation == INT8_LINEAR:
-        int8_linear(decode(Int8Linear, words, like), rows, task)
+        int8_linear(decode(Int8Linear, words, dtype_tag), rows, task)
     elif operation == ATTENTION:
-        attention(decode(Attention, words, like), task, scratch)
+        attention(decode(Attention, words, dtype_tag), task, scratch)
     else:
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             if operation == ADD_NORM:
-                add_norm(decode(AddNorm, words, like), row)
+                add_norm(decode(AddNorm, words, dtype_tag), row)
             elif operation == ACTIVATE:
-                activate(decode(Activate, words, like), row)
+                activate(decode(Activate, words, dtype_tag), row)
             elif operation == ROTATE_AND_STORE:
-                rotate_and_store(decode(RotateAndStore, words, like), row, scratch)
+                rotate_and_store(decode(RotateAndStore, words, dtype_tag), row, scratch)
             elif operation == EMBED:
-                embed(decode(Embed, words, like), row)
+                embed(decode(Embed, words, dtype_tag), row)
             elif operation == INT8_EMBED:
-                int8_embed(decode(Int8Embed, words, like), row, scratch)
+                int8_embed(decode(Int8Embed, words, dtype_tag), row, scratch)
             elif operation == QUANTISE:
-                quantise_row(decode(Quantise, words, like), row, scratch)
+                quantise_row(decode(Quantise, words, dtype_tag), row, scratch)
             elif operation == TAKE_ROWS:
-                take_row(decode(TakeRows, words, like), row)
+                take_row(decode(TakeRows, words, dtype_tag), row)
             else:
-                narrow_row(decode(Narrow, words, like), row)
+                narrow_row(decode(Narrow, words, dtype_tag), row)
 
 
 @kernel
@@ -129,7 +129,7 @@ def wait_for(counter: Pointer, count: int, patience: int) -> bool:
 
 
 @kernel
-def take_tasks(board: Pointer, scratch: Pointer, like: Any) -> None:
+def take_tasks(board: Pointer, scratch: Pointer, dtype_tag: Any) -> None:
     """Returns when every task that is posted now has been claimed."""
     posted, index = atomic_read(board + POSTED), 0
     while True:
@@ -143,29 +143,29 @@ def take_tasks(board: Pointer, scratch: Pointer, like: Any) -> None:
                 index += 1
             instruction = table + index * WORDS
             wait_for(board + DONE, instruction[FIRST_TASK], np.int64(FOR_EVER))
-            run_task(instruction, task - instruction[FIRST_TASK], scratch, like)
+            run_task(instruction, task - instruction[FIRST_TASK], scratch, dtype_tag)
             atomic_add(board + DONE, 1)
 
 
 def compile_work(sources: str) -> Callable[..., None]:
     @njit(nogil=True, cache=True, error_model="numpy")
-    def work(board_at: int, scratch_at: int, like: Any, table_at: int, length: int) -> None:
+    def work(board_at: int, scratch_at: int, dtype_tag: Any, table_at: int, length: int) -> None:
         """With a table, posts it and returns when it has run. Without, helps until work stops coming."""
         _ = sources  # Numba keys its cache on a closure, but on no other file than this one
         board, scratch = pointer(board_at, np.int64(0)), pointer(scratch_at, np.float32(0))
         if not table_at:
             while wait_for(board + POSTED, atomic_read(board + CLAIMED) + 1, np.int64(LINGER)):
-                take_tasks(board, scratch, like)
+                take_tasks(board, scratch, dtype_tag)
             return
         end = board[POSTED]
         for index in range(length):
             instruction = pointer(table_at, np.int64(0)) + index * WORDS
             instruction[FIRST_TASK] = end
-            end += count_tasks(instruction, like)
+            end += count_tasks(instruction, dtype_tag)
             instruction[END_TASK] = end
         board[TABLE] = table_at
         atomic_add(board + POSTED, end - board[POSTED])
-        take_tasks(board, scratch, like)
+        take_tasks(board, scratch, dtype_tag)
         wait_for(board + DONE, end, np.int64(FOR_EVER))
 
     return work

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_kernels.interface import NO_TOKEN
 from tokenloom_kernels.noise import NOISE_SPAN, gumbel
 from tokenloom_kernels.operands import SampleBatch, Scores
-from tokenloom_kernels.reference import NO_TOKEN
 
 Row = NDArray[np.float32]
 

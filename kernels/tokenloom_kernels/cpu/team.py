@@ -35,13 +35,13 @@ def usable_cores() -> int:
 
 
 class Team:
-    def __init__(self, threads: int, like: Any) -> None:
-        self.threads, self._like = threads, like
+    def __init__(self, threads: int, dtype_tag: Any) -> None:
+        self.threads, self._dtype_tag = threads, dtype_tag
         self._board, self._scratch = untouched(8 * BOARD_WORDS), untouched(4 * SCRATCH_FLOATS)
         self._one_at_a_time = threading.Lock()
         self._helpers: list[Helper] = []
         self.run(np.zeros((0, 1), np.int64))  # compiles, or loads what was compiled before
-        self._helpers += [Helper(self._board, like) for _ in range(threads - 1)]
+        self._helpers += [Helper(self._board, dtype_tag) for _ in range(threads - 1)]
         # Also at exit, since a helper must be out of the compiled code before that is unloaded.
         self.close = weakref.finalize(self, dismiss, self._helpers)
 
@@ -49,20 +49,26 @@ class Team:
         with self._one_at_a_time:
             for helper in self._helpers:
                 helper.wanted.set()
-            work(self._board.data_ptr(), self._scratch.data_ptr(), self._like, table.ctypes.data, len(table))
+            work(
+                self._board.data_ptr(),
+                self._scratch.data_ptr(),
+                self._dtype_tag,
+                table.ctypes.data,
+                len(table),
+            )
 
 
 class Helper(threading.Thread):
-    def __init__(self, board: Any, like: Any) -> None:
+    def __init__(self, board: Any, dtype_tag: Any) -> None:
         super().__init__(name="tokenloom-kernels", daemon=True)
         self.wanted, self.dismissed = threading.Event(), False
-        self._board, self._like = board, like
+        self._board, self._dtype_tag = board, dtype_tag
         self.start()
 
     def run(self) -> None:
         scratch = untouched(4 * SCRATCH_FLOATS)
         while not self.dismissed:
-            work(self._board.data_ptr(), scratch.data_ptr(), self._like, 0, 0)
+            work(self._board.data_ptr(), scratch.data_ptr(), self._dtype_tag, 0, 0)
             self.wanted.wait()
             self.wanted.clear()
 

@@ -1,22 +1,26 @@
 """The operations on the current NVIDIA GPU: cuBLAS for the matrix products, Triton for the rest."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tokenloom_kernels import int8
+from tokenloom_kernels import plain_pool
 from tokenloom_kernels.cuda import matmul, rowwise, sampling
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
+from tokenloom_kernels.cuda.formats import LAYOUTS
 from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
 from tokenloom_kernels.cuda.loops import INTERPRETED
+from tokenloom_kernels.formats import FLOAT, WeightFormat
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (
     Activation,
     DeviceError,
     KVLayer,
+    KVPool,
+    KVShape,
     Matrix,
     Norm,
     PagedBatch,
@@ -24,12 +28,9 @@ from tokenloom_kernels.operands import (
     Scores,
     StepShape,
 )
-from tokenloom_kernels.reference import SLAB, ReferenceKernels
-
-ALIGNED_OUTPUTS = 64  # cuBLAS is several times slower on a width such as GPT-2's 50,257
 
 
-class CudaKernels(ReferenceKernels):
+class CudaKernels(Kernels):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, exact: bool = False, capture: Capture | None = None
     ) -> None:
@@ -53,28 +54,17 @@ class CudaKernels(ReferenceKernels):
         parts += ["CUDA graphs" if self._capture else "no CUDA graphs", *["interpreted"] * INTERPRETED]
         return ", ".join(parts)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        data = torch.zeros(outputs + -outputs % ALIGNED_OUTPUTS, inputs, dtype=self.dtype, device=self.device)
-        data[:outputs] = weight
-        matrix = Matrix(data, None, outputs, inputs)
-        if bias is None:
-            return matrix
-        return replace(matrix, bias=torch.nn.functional.pad(bias.to(data), (0, len(data) - outputs)))
-
-    def pack_int8(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Activations stay as they are, so their outliers do no harm."""
-        parts = [int8.quantise(int8.in_groups(slab.to(self.device))) for slab in weight.split(SLAB)]
-        numbers, scales = (torch.cat(part).flatten(1) for part in zip(*parts, strict=True))
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        return Matrix(numbers, bias, weight.shape[0], weight.shape[1], scales.to(self.dtype))
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
+        return LAYOUTS[format].pack(weight, bias, self.dtype, self.device)
 
     def unpack(self, matrix: Matrix) -> Tensor:
-        if matrix.scales is None:
-            return matrix.data[: matrix.outputs]
-        return int8.restored(
-            matrix.data.unflatten(1, (-1, int8.GROUP)), matrix.scales[..., None], matrix.inputs
-        )
+        return LAYOUTS[matrix.format].unpack(matrix)
+
+    def block_elements(self, layers: Sequence[KVShape]) -> int:
+        return plain_pool.block_elements(layers)
+
+    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
+        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
 
     def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
         return bucket_shapes(largest) if self._capture else []
@@ -101,9 +91,10 @@ class CudaKernels(ReferenceKernels):
         return rowwise.gather_rows(x, rows, x.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = (
-            matmul.linear(x, matrix) if self.exact or matrix.scales is not None else super().linear(x, matrix)
-        )
+        if self.exact or not LAYOUTS[matrix.format].cublas:
+            out = matmul.linear(x, matrix)
+        else:
+            out = torch.nn.functional.linear(x, matrix.data, matrix.bias)
         return out[:, : matrix.outputs]
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom_kernels import noise, reference
+from tokenloom_kernels import interface, noise
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.operands import SampleBatch, Scores
 
 WARPS, REGISTERS = 16, 128
 LANES = tl.constexpr(4096)  # tokens looked at together
 EDITS_TOGETHER = tl.constexpr(256)
-NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
+NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 INFINITY = tl.constexpr(float("inf"))
 NEGLIGIBLE = tl.constexpr(-2 * noise.NOISE_SPAN)  # scaled logits below this add nothing to an fp32 sum
 MIX_A, MIX_B = tl.constexpr(noise.MIX_A), tl.constexpr(noise.MIX_B)

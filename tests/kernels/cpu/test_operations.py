@@ -9,11 +9,13 @@ from torch.testing import assert_close
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.formats import INT8
 from tokenloom_kernels.operands import KVShape, Norm
 from tokenloom_kernels.reference import ReferenceKernels
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
+OTHER_LAYER = KVShape(3, 6)  # of an odd shape, which lies before the tested layer in each block
 RAGGED = [(1, 1), (1, 32), (1, 33), (5, 257), (70, 70), (3, 600), (40, 290), (2, 256)]
 
 
@@ -50,7 +52,7 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(kernels):
 def test_int8_keeps_small_inputs_beside_an_outlier_and_a_rows_bits_in_any_batch(kernels, outputs, inputs):
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(120, inputs)
     x[:, 5], x[7], x[8, 3] = 100, 0, math.nan
-    matrix = kernels.pack_int8(weight, bias)
+    matrix = kernels.pack(weight, bias, INT8)
     stored, whole = kernels.unpack(matrix), kernels.linear(x, matrix)
     assert (stored - weight).abs().max() < 0.04
     assert_close(kernels.embed(matrix, torch.arange(outputs, dtype=torch.int32)), stored, atol=1e-5, rtol=0)
@@ -93,7 +95,7 @@ def test_activate_matches_the_reference(kernels, activation, gated):
 @pytest.mark.parametrize("head_size", [10, 64, 80])
 @pytest.mark.parametrize(("rotated", "normed"), [(False, False), (True, False), (True, True)])
 def test_rotate_and_store_matches_the_reference(kernels, head_size, rotated, normed):
-    shape, batch = KVShape(2, 2, head_size), paged_batch(RAGGED, 80, pad_tokens=2)
+    shape, batch = [OTHER_LAYER, KVShape(2, head_size)], paged_batch(RAGGED, 80, pad_tokens=2)
     ours, theirs = (
         filled_pool(ops, shape, batch, 80) for ops in (kernels, ReferenceKernels("cpu", kernels.dtype))
     )
@@ -111,7 +113,7 @@ def test_rotate_and_store_matches_the_reference(kernels, head_size, rotated, nor
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 45), (True, 300), (False, None)])
 def test_attention_matches_the_reference(kernels, group, head_size, causal, window):
     batch = paged_batch(RAGGED, 80)
-    kv = filled_pool(kernels, KVShape(2, 2, head_size), batch, 80).layers[1]
+    kv = filled_pool(kernels, [OTHER_LAYER, KVShape(2, head_size)], batch, 80).layers[1]
     arguments = (torch.randn(len(batch.slots), 2 * group * head_size), kv, batch, 0.3, causal, window)
     assert_close(kernels.attention(*arguments), REFERENCE.attention(*arguments), atol=2e-5, rtol=1e-5)
 
@@ -119,7 +121,7 @@ def test_attention_matches_the_reference(kernels, group, head_size, causal, wind
 @pytest.mark.parametrize("window", [None, 100])
 def test_attention_gives_a_token_the_same_bits_in_prefill_and_in_decode(kernels, window):
     q, whole = torch.randn(600, 6 * 64), paged_batch([(600, 600)], 19)
-    kv = filled_pool(kernels, KVShape(1, 2, 64), whole, 19).layers[0]
+    kv = filled_pool(kernels, [KVShape(2, 64)], whole, 19).layers[0]
     prefilled = kernels.attention(q, kv, whole, 0.3, True, window)
     for queries, length in [(1, 600), (1, 577), (4, 600), (23, 590)]:
         part = kernels.attention(

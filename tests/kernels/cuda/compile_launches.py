@@ -14,7 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -24,14 +24,19 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from draws import settings
-from tokenloom.model.decoder import Decoder
+from sampling_settings import settings
+from tokenloom.model.formats import choose_formats
+from tokenloom.model.loading import load_decoder
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
 from tokenloom_kernels.examples import paged_batch
+from tokenloom_kernels.formats import FLOAT, INT8
 from tokenloom_kernels.operands import SampleBatch
+from tokenloom_weights.families import read_config
+from tokenloom_weights.families.family import with_attention
+from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import ModelSpec
-from tokenloom_weights.synthetic import spec_of
+from tokenloom_weights.synthetic import CONFIGS
 
 PROCESSORS = 132
 BLOCKS = 4096
@@ -44,17 +49,22 @@ class Model(NamedTuple):
     int8: bool = False
 
 
-def one_layer(name: str, **changes: Any) -> ModelSpec:
-    return replace(spec_of(name), windows=(None,), **changes)
+def two_layers(name: str, **changes: Any) -> ModelSpec:
+    """One has a window. The changes are to the config."""
+    spec = read_config(Settings(CONFIGS[name] | changes | {"num_hidden_layers": 2}, name))[1]
+    return with_attention(spec, window=[None, 17])
 
 
 SPECS = {
-    "gpt2": one_layer("gpt2"),
-    "llama-1b": one_layer("llama-1b"),
-    "llama-8b": one_layer("llama-8b"),
-    "qwen": one_layer("llama-8b", hidden_size=5120, heads=56, head_norms=True, qkv_bias=True),
-    "odd": one_layer("tiny-gpt2", hidden_size=200, head_size=80, activation="gelu"),
-    "narrow": one_layer("tiny-llama", activation="relu"),
+    "gpt2": two_layers("gpt2"),
+    "llama-1b": two_layers("llama-1b"),
+    "llama-8b": two_layers("llama-8b"),
+    "qwen": two_layers(
+        "llama-8b", model_type="qwen3", hidden_size=5120, num_attention_heads=56, attention_bias=True
+    ),
+    "odd": two_layers("tiny-gpt2", hidden_size=240, num_attention_heads=3, activation_function="gelu"),
+    "narrow": two_layers("tiny-llama", hidden_act="relu"),
+    "smollm3": two_layers("llama-1b", model_type="smollm3", head_dim=128, no_rope_layer_interval=2),
 }
 # Between them these reach every tiling, at the largest head that it serves.
 MODELS = [
@@ -91,9 +101,9 @@ class Shapes(NamedTuple):
 def run_steps(model: Model, chip: Chip) -> None:
     kernels, spec = CudaKernels(torch.device("meta"), model.dtype, model.exact), SPECS[model.name]
     kernels.chip = chip
-    decoder, pool = Decoder(Shapes(spec), kernels, 64, model.int8), kernels.new_pool(spec.kv_shape, BLOCKS)
-    for step, window in product(STEPS, (None, 17)):
-        decoder.layers[0] = replace(decoder.layers[0], window=window)
+    formats = dict.fromkeys(choose_formats(Shapes(spec)), INT8 if model.int8 else FLOAT)
+    decoder, pool = load_decoder(Shapes(spec), kernels, 64, formats), kernels.new_pool(spec.kv_shapes, BLOCKS)
+    for step in STEPS:
         logits = decoder.forward(paged_batch(step, BLOCKS, device="meta"), pool)
         batch = settings(len(step), 1, 0, 1, 0, edits=2)
         batch = SampleBatch(*(getattr(batch, field.name).to("meta") for field in fields(batch)))

@@ -43,7 +43,9 @@ class Case:
         self.kernels = CudaKernels(DEVICE, dtype)
         self.kernels.chip = Chip(capability if INTERPRETED else self.kernels.chip.capability, processors)
         self.batch = paged_batch(shapes, BLOCKS, 0, DEVICE, *padding)
-        self.kv = filled_pool(self.kernels, KVShape(2, kv_heads, head_size), self.batch, BLOCKS).layers[1]
+        self.kv = filled_pool(
+            self.kernels, [KVShape(3, 6), KVShape(kv_heads, head_size)], self.batch, BLOCKS
+        ).layers[1]
         self.tokens = sum(queries for queries, _ in shapes)
         shape = (len(self.batch.slots), kv_heads * group * head_size)
         self.q = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(DEVICE, dtype)
@@ -174,8 +176,10 @@ def test_random_batches_match_and_stay_inside_their_scratch(seed: int, scratch: 
 def test_a_block_beyond_32_bit_offsets_is_found() -> None:
     case = Case([(2, BLOCK_SIZE)], kv_heads=1)
     shape = KVShape(layers=16, kv_heads=1, head_size=32)
-    last = 2**31 // case.kernels.block_elements(shape)
-    far = case.kernels.new_pool(shape, last + 1).layers[0]  # 4 GB of addresses, of which one block is touched
+    last = 2**31 // case.kernels.block_elements([shape])
+    far = case.kernels.new_pool([shape], last + 1).layers[
+        0
+    ]  # 4 GB of addresses, of which one block is touched
     block = int(case.batch.block_ids[0])
     far.keys[last], far.values[last] = case.kv.keys[block], case.kv.values[block]
     expected = case.run()

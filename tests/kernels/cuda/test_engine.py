@@ -7,10 +7,13 @@ from transformers import AutoModelForCausalLM
 pytest.importorskip("triton")
 
 from driving import new_engine, picks_of, random_tokens, request, run
+from mixed_model import mixed_model
 from on_triton import DEVICE, HALF, triton_kernels
 from tape import tape_capture, watching
 from tiny_models import TINY
 from tokenloom import LoadError
+from tokenloom.core.build import build_engine
+from tokenloom.options import Options
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.reference import ReferenceKernels
 
@@ -152,3 +155,12 @@ def test_int8_gives_the_references_tokens_alone_or_batched(tiny):
     together = picks_of(engine, *requests())
     assert tokens_of(together) == tokens_of(picks_of(reference, *requests()))
     assert picks_of(engine, requests()[1]) == together[1:]
+
+
+def test_layers_that_differ_in_heads_rotary_and_window_score_as_transformers_does():
+    mixed, prompt = mixed_model(), random_tokens(20, seed=1)
+    engine = build_engine(mixed, triton_kernels(torch.float32), Options(**SMALL))
+    (picks,) = picks_of(engine, request(prompt, 2))
+    reply = [pick.token for pick in picks]
+    truth = mixed.logprobs(prompt + reply)[len(prompt) - 1 : -1]
+    assert [pick.logprob for pick in picks] == pytest.approx(truth[range(2), reply].tolist(), abs=1e-3)

@@ -9,21 +9,26 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
-from draws import SETTINGS, settings
 from on_triton import DEVICE, DTYPES, HALF, triton_kernels
-from tokenloom.model.checks import check_kernels
+from sampling_settings import SETTINGS, settings
+from tokenloom.devices.checks import check_kernels
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.interface import NO_TOKEN
 from tokenloom_kernels.operands import KVShape, SampleBatch
-from tokenloom_kernels.reference import NO_TOKEN, ReferenceKernels
+from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec
 from tokenloom_weights.synthetic import spec_of
 
 REFERENCE = ReferenceKernels(DEVICE, torch.float32)
-ODD = {"hidden_size": 1100, "mlp_size": 1030, "heads": 3, "head_size": 80, "rotary": None, "windows": (40,)}
+ODD_LAYER = LayerSpec(
+    AttentionSpec(heads=3, kv_heads=1, head_size=80, scale=0.1, window=40, head_norms=True),
+    DenseSpec(size=1030, activation="gelu", gated=True),
+)
 SPECS = {
     "gpt2": spec_of("tiny-gpt2"),
     "qwen3": spec_of("tiny-qwen3"),
-    "odd": replace(spec_of("tiny-qwen3"), activation="gelu", **ODD),
+    "odd": replace(spec_of("tiny-qwen3"), hidden_size=1100, layers=(ODD_LAYER,)),
     **({} if INTERPRETED else {name: spec_of(name) for name in ("llama-1b", "llama-8b")}),
 }
 
@@ -48,7 +53,7 @@ def test_activations_hold_far_from_zero(activation):
 
 def test_a_padding_token_stores_nothing():
     kernels, batch = triton_kernels(), paged_batch([(2, 33)], 4, device=DEVICE, pad_tokens=3)
-    pool = filled_pool(kernels, KVShape(2, 1, 32), batch, 4)
+    pool = filled_pool(kernels, [KVShape(1, 32)] * 2, batch, 4)
     unwritten = pool.blocks.isnan()
     kernels.rotate_and_store(randn(5, 128).to(HALF), pool.layers[1], batch, None, None)
     assert torch.equal(pool.blocks.isnan(), unwritten)

@@ -1,4 +1,4 @@
-"""Picks a config's family, and refuses whatever the decoder would compute wrongly."""
+"""Finds a config's family, and refuses whatever the decoder would compute wrongly."""
 
 from tokenloom_weights.families.family import Family
 from tokenloom_weights.families.gpt2 import GPT2
@@ -6,10 +6,18 @@ from tokenloom_weights.families.llama import LLAMA
 from tokenloom_weights.families.mistral import MISTRAL
 from tokenloom_weights.families.qwen2 import QWEN2
 from tokenloom_weights.families.qwen3 import QWEN3
+from tokenloom_weights.families.smollm3 import SMOLLM3
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import CheckpointError, ModelSpec
 
-FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3}
+FAMILIES = {
+    "gpt2": GPT2,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "smollm3": SMOLLM3,
+}
 
 # Settings that change the arithmetic without adding a tensor, so that matching the weights can't
 # catch them, each with the one value that changes nothing.
@@ -56,5 +64,7 @@ def read_config(config: Settings) -> tuple[Family, ModelSpec]:
                 f"{config.origin} has a {key}, and tokenloom doesn't load quantised checkpoints. "
                 "Choose the same model's original bf16, fp16 or fp32 weights."
             )
-    config.refuse_unless(**NOT_IMPLEMENTED)
+    config.refuse_unless(
+        **{key: value for key, value in NOT_IMPLEMENTED.items() if key not in family.implements}
+    )
     return family, family.read_spec(config)

@@ -1,7 +1,8 @@
 """A family is a way to read config.json and a map of tensor names. It holds no arithmetic."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenloom_kernels.operands import Activation
 from tokenloom_weights.settings import Settings
@@ -29,12 +30,21 @@ class Family:
     modules: Mapping[str, tuple[str, ...]]  # the decoder's name: the stored ones that are joined to make it
     buffers: str  # a pattern for stored tensors that are no weights
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
+    implements: tuple[str, ...] = ()  # settings that it reads, and that are refused for other families
 
     def sources(self, name: str) -> list[str]:
         """The stored names, less the prefix, behind one of the decoder's, such as layers.3.qkv.bias."""
         *layer, module, kind = name.split(".")
         start = f"{self.layer}.{layer[1]}." if layer else ""
         return [f"{start}{source}.{kind}" for source in self.modules[module]]
+
+
+def with_attention(spec: ModelSpec, **by_layer: Sequence[Any]) -> ModelSpec:
+    """Changes settings of the layers' attention. Each argument lists one value for each layer."""
+    layers = []
+    for layer, *values in zip(spec.layers, *by_layer.values(), strict=True):
+        layers.append(replace(layer, mixer=replace(layer.mixer, **dict(zip(by_layer, values, strict=True)))))
+    return replace(spec, layers=tuple(layers))
 
 
 def read_activation(config: Settings, key: str, default: str) -> Activation:

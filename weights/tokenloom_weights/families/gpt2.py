@@ -2,7 +2,7 @@
 
 from tokenloom_weights.families.family import Family, checked_head_size, read_activation
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, ModelSpec
 
 
 def read_spec(config: Settings) -> ModelSpec:
@@ -13,25 +13,29 @@ def read_spec(config: Settings) -> ModelSpec:
     if hidden % heads:
         raise config.invalid("n_head", f"a divisor of n_embd ({hidden})")
     head_size = checked_head_size(config, hidden // heads)
+    attention = AttentionSpec(
+        heads=heads,
+        kv_heads=heads,
+        head_size=head_size,
+        scale=head_size**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0,
+        qkv_bias=True,
+        out_bias=True,
+    )
+    mlp = DenseSpec(
+        size=config.integer("n_inner", 4 * hidden),
+        activation=read_activation(config, "activation_function", "gelu_new"),
+        gated=False,
+        bias=True,
+    )
     return ModelSpec(
         vocab_size=config.integer("vocab_size", 50257),
         max_context=size("n_positions", "max_position_embeddings", 1024),
         hidden_size=hidden,
-        mlp_size=config.integer("n_inner", 4 * hidden),
-        heads=heads,
-        kv_heads=heads,
-        head_size=head_size,
-        windows=(None,) * size("n_layer", "num_hidden_layers", 12),
-        attention_scale=head_size**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0,
-        rotary=None,
+        layers=(LayerSpec(attention, mlp),) * size("n_layer", "num_hidden_layers", 12),
+        learned_positions=True,
         layer_norm=True,
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        activation=read_activation(config, "activation_function", "gelu_new"),
-        gated=False,
         tied_head=config.get("tie_word_embeddings", bool, True),
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
     )
 
 
@@ -43,7 +47,7 @@ GPT2 = Family(
     modules={
         "embed": ("wte",),
         "positions": ("wpe",),
-        "attention_norm": ("ln_1",),
+        "mixer_norm": ("ln_1",),
         "qkv": ("attn.c_attn",),
         "out": ("attn.c_proj",),
         "mlp_norm": ("ln_2",),

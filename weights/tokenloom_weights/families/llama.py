@@ -1,57 +1,67 @@
 """Llama, and with it SmolLM2: rotary positions, RMSNorm, a gated MLP and grouped queries.
 
-Mistral and Qwen keep this layout, so their files say only how they differ.
+Mistral, Qwen and SmolLM3 keep this layout, so their files say only how they differ.
 """
 
-from dataclasses import replace
-
-from tokenloom_weights.families.family import Family, checked_head_size, read_activation
+from tokenloom_weights.families.family import Family, checked_head_size, read_activation, with_attention
 from tokenloom_weights.families.windows import read_windows
 from tokenloom_weights.rope import read_rotary
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, ModelSpec
 
 
-def read_layout(config: Settings) -> ModelSpec:
-    """What the families share: no biases, and attention over the whole context."""
+def read_layout(
+    config: Settings,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    mlp_bias: bool = False,
+    head_norms: bool = False,
+) -> ModelSpec:
+    """What these families share. Every layer is alike, and attends over the whole context."""
     hidden, heads = config.integer("hidden_size", 4096), config.integer("num_attention_heads", 32)
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     head_size = checked_head_size(config, config.integer("head_dim", hidden // heads))
     rotary, context = read_rotary(config, head_size)
+    attention = AttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rotary=rotary,
+        head_norms=head_norms,
+        qkv_bias=qkv_bias,
+        out_bias=out_bias,
+    )
+    mlp = DenseSpec(
+        size=config.integer("intermediate_size", 11008),
+        activation=read_activation(config, "hidden_act", "silu"),
+        gated=True,
+        bias=mlp_bias,
+    )
     return ModelSpec(
         vocab_size=config.integer("vocab_size", 32000),
         max_context=context,
         hidden_size=hidden,
-        mlp_size=config.integer("intermediate_size", 11008),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        windows=(None,) * config.integer("num_hidden_layers", 32),
-        attention_scale=head_size**-0.5,
-        rotary=rotary,
+        layers=(LayerSpec(attention, mlp),) * config.integer("num_hidden_layers", 32),
         layer_norm=False,
         norm_eps=config.number("rms_norm_eps", 1e-6),
-        activation=read_activation(config, "hidden_act", "silu"),
-        gated=True,
         tied_head=config.flag("tie_word_embeddings"),
     )
 
 
+def read_biases(config: Settings) -> dict[str, bool]:
+    bias = config.flag("attention_bias")
+    return {"qkv_bias": bias, "out_bias": bias, "mlp_bias": config.flag("mlp_bias")}
+
+
 def read_spec(config: Settings) -> ModelSpec:
-    spec = read_layout(config.with_defaults(max_position_embeddings=2048))
+    spec = read_layout(config.with_defaults(max_position_embeddings=2048), **read_biases(config))
     # Llama has no window. Engines disagree on what a config that names one means, so none is guessed.
     if config.integer("sliding_window", spec.max_context) < spec.max_context:
         raise config.unsupported("sliding_window")
-    bias = config.flag("attention_bias")
-    return replace(
-        spec,
-        windows=read_windows(config, spec.layers, window=None),
-        qkv_bias=bias,
-        out_bias=bias,
-        mlp_bias=config.flag("mlp_bias"),
-    )
+    return with_attention(spec, window=read_windows(config, None, sliding=[False] * len(spec.layers)))
 
 
 LLAMA = Family(
@@ -61,7 +71,7 @@ LLAMA = Family(
     layer="layers",
     modules={
         "embed": ("embed_tokens",),
-        "attention_norm": ("input_layernorm",),
+        "mixer_norm": ("input_layernorm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "query_norm": ("self_attn.q_norm",),
         "key_norm": ("self_attn.k_norm",),

@@ -1,0 +1,84 @@
+"""All that the metrics and the inspector may know of a running engine.
+
+Every answer is a copy or is frozen, so looking can't change a reply, and the scheduler and the pool are free
+to change behind it. Any thread may ask.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+from tokenloom.core.thread import EngineThread
+from tokenloom.decoding.speculator import Acceptance
+from tokenloom.model.decoder import Decoder
+from tokenloom.plan import StepRecord
+
+FREE, CACHED, IN_USE, SHARED = "fcus"
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    waiting: int
+    running: int
+    preemptions: int
+    blocks: int
+    free_blocks: int
+    cached_blocks: int  # held by no sequence, but worth keeping
+
+    @property
+    def blocks_in_use(self) -> int:
+        return self.blocks - self.free_blocks - self.cached_blocks
+
+
+@dataclass(frozen=True, slots=True)
+class ScopePicture:
+    """What one scope has in the engine. Another scope's blocks look free, and its chunks are left out."""
+
+    block_states: str  # a letter for each block of the pool
+    recent_steps: list[list[StepRecord]]
+
+
+class EngineView:
+    def __init__(self, thread: EngineThread) -> None:
+        self._thread = thread
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped for good, if it has."""
+        return self._thread.failure
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._thread.engine.runner.decoder
+
+    def counts(self) -> Counts:
+        """Doesn't wait for a step to end, so that a hung engine can still be watched."""
+        scheduler = self._thread.engine.scheduler
+        pool = scheduler.cache.pool
+        return Counts(
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            preemptions=scheduler.preemptions,
+            blocks=pool.size,
+            free_blocks=len(pool.free),
+            cached_blocks=len(pool.idle),
+        )
+
+    def acceptance(self) -> dict[str, Acceptance]:
+        """By drafter, since the start."""
+        return deepcopy(dict(self._thread.engine.speculator.acceptance))
+
+    def picture(self, scope: bytes) -> ScopePicture:
+        """Waits for the gap between two steps, when everything agrees."""
+        return self._thread.call(lambda: self._picture(scope))
+
+    def _picture(self, scope: bytes) -> ScopePicture:
+        engine = self._thread.engine
+        cache = engine.scheduler.cache
+        blocks = [block for block, entry in cache.index.entries.items() if entry.scope == scope]
+        for sequence in engine.scheduler.running.values():
+            if sequence.request.scope == scope:
+                blocks += sequence.blocks
+        states = [FREE] * cache.pool.size
+        for block in blocks:
+            states[block] = {0: CACHED, 1: IN_USE}.get(cache.pool.holders[block], SHARED)
+        return ScopePicture("".join(states), engine.step_log.look(scope))

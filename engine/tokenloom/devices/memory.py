@@ -1,0 +1,33 @@
+"""Says how much memory a device has to work in, and gives back what is no longer needed."""
+
+import ctypes
+from pathlib import Path
+
+import torch
+
+from tokenloom.options import Options
+
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def reserved_memory(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def return_freed_memory() -> None:
+    """Loading frees hundreds of megabytes between small things that stay, and glibc would keep them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def free_memory(device: torch.device, options: Options) -> int:
+    """The bytes that an engine may take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] * options.gpu_memory_fraction)
+    import psutil  # which the GPU gate does without
+
+    available = psutil.virtual_memory().available
+    if CGROUP_LIMIT.exists() and (limit := CGROUP_LIMIT.read_text().strip()) != "max":
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available

@@ -1,0 +1,41 @@
+"""Attention, the usual mixer: each token gathers from the tokens before it.
+
+One matrix turns a token's row into a query, a key and a value for each head. The query is compared with the
+key of every token so far, and the head's result is a mean of their values, weighted by how well they match.
+A token's key and value never change, so they are stored in the KV pool and computed only once.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenloom.model.weight_reader import WeightReader
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.operands import KVLayer, Matrix, Norm, PagedBatch
+from tokenloom_weights.spec import AttentionSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    spec: AttentionSpec
+    qkv: Matrix
+    head_norms: tuple[Norm, Norm] | None  # for the queries and the keys, in some families
+    rotary: Tensor | None  # by how much each position turns its queries and keys. GPT-2 has none
+    out: Matrix
+
+    def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor:
+        spec = self.spec
+        # The new keys and values go into the pool first, so attention finds new and old in one place.
+        queries = ops.rotate_and_store(ops.linear(x, self.qkv), memory, batch, self.rotary, self.head_norms)
+        gathered = ops.attention(queries, memory, batch, spec.scale, spec.causal, spec.window)
+        return ops.linear(gathered, self.out)
+
+
+def load_attention(spec: AttentionSpec, read: WeightReader) -> Attention:
+    return Attention(
+        spec=spec,
+        qkv=read.matrix("qkv"),
+        head_norms=(read.norm("query_norm"), read.norm("key_norm")) if spec.head_norms else None,
+        rotary=read.rotary_table(spec.rotary) if spec.rotary else None,
+        out=read.matrix("out"),
+    )

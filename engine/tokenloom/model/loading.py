@@ -1,0 +1,44 @@
+"""Builds a decoder from a model's weights, giving each layer the mixer and the MLP that its spec names.
+
+A new kind of layer is a spec in `tokenloom_weights/spec.py`, a file like `attention.py` or `dense.py`, and a
+line in one of the two tables below. The decoder's loop stays as it is.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom.model.attention import load_attention
+from tokenloom.model.decoder import Decoder, FeedForward, Layer, Mixer
+from tokenloom.model.dense import load_dense
+from tokenloom.model.formats import Formats
+from tokenloom.model.weight_reader import WeightReader
+from tokenloom_kernels.interface import Kernels
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, Weights
+
+MIXERS: dict[type, Callable[[Any, WeightReader], Mixer]] = {AttentionSpec: load_attention}
+MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {DenseSpec: load_dense}
+
+
+def load_decoder(weights: Weights, kernels: Kernels, context: int, formats: Formats) -> Decoder:
+    """`context` is the most positions that it will be asked for."""
+    spec = weights.spec
+    read = WeightReader(weights, kernels, formats, context, spec.modules())
+    embedding = read.matrix("embed")
+    return Decoder(
+        spec=spec,
+        kernels=kernels,
+        embedding=embedding,
+        head=embedding if spec.tied_head else read.matrix("head"),
+        positions=read.matrix("positions") if spec.learned_positions else None,
+        layers=tuple(load_layer(layer, read.in_layer(index)) for index, layer in enumerate(spec.layers)),
+        final_norm=read.norm("final_norm"),
+    )
+
+
+def load_layer(spec: LayerSpec, read: WeightReader) -> Layer:
+    return Layer(
+        mixer_norm=read.norm("mixer_norm"),
+        mixer=MIXERS[type(spec.mixer)](spec.mixer, read),
+        mlp_norm=read.norm("mlp_norm"),
+        mlp=MLPS[type(spec.mlp)](spec.mlp, read),
+    )

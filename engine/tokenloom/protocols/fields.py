@@ -1,0 +1,112 @@
+"""Reads the fields that the protocols have in common: sampling, tools, and the answer's form."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from tokenloom import limits
+from tokenloom.errors import RequestError
+from tokenloom.params import SamplingParams
+from tokenloom.protocols.wire import Body, Json, Many
+from tokenloom.text.conversation import Output, Rules, Tool
+from tokenloom.text.prompt.messages import member
+from tokenloom.text.schemas import require_small
+
+COMPLETIONS_ONLY = {"response_format": ({"type": "text"},), "guided_regex": (), "n": (1,)}
+# Tokens of reasoning. Any other effort has no limit.
+EFFORTS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
+
+
+class SamplingFields(Body):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        **dict.fromkeys(["use_beam_search", "min_tokens", "stop_token_ids", "bad_words", "grammar"], ()),
+        **dict.fromkeys(
+            ["guided_json", "guided_choice", "guided_grammar", "structured_outputs", "json_schema"], ()
+        ),
+    }
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = Field(default_factory=dict, fail_fast=True)
+    stop: str | Many[str] = Field(default_factory=list)
+    n: int = 1
+    ignore_eos: bool = False
+    speculate: bool = True
+    cache_salt: str = ""
+    service_tier: str = ""
+
+    def sampling(self, **more: Any) -> SamplingParams:
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        return SamplingParams(priority=fields.pop("service_tier") == "priority", **fields, **more)
+
+
+class ChatFields(Body):
+    tools: Many[Json] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: str | Json = "auto"
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    thinking_budget: int | None = Field(None, ge=0)
+
+    def budget(self, otherwise: int | None) -> int | None:
+        return otherwise if self.thinking_budget is None else self.thinking_budget
+
+    def template_options(self, budget: int | None) -> Json:
+        return ({"enable_thinking": False} if budget == 0 else {}) | self.chat_template_kwargs
+
+
+def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:
+    name, schema = member(tool, "name", str, field), member(tool, schema_key, dict, field, {})
+    if not name:
+        raise RequestError(f"{field}.name is empty. Give the tool a name.", f"{field}.name")
+    field, description = f"{field}.{schema_key}", member(tool, "description", str, field, "")
+    if schema.get("type", "object") != "object":
+        raise RequestError(f"{field} must be a schema of type object.", field)
+    require_small(schema, field)
+    return Tool(
+        name, description, schema or {"type": "object", "properties": {}}, tool.get("strict") is True, field
+    )
+
+
+def read_rules(choice: str | Json, **more: Any) -> Rules:
+    """`tool_choice` in any protocol's spelling."""
+
+    def name_of(tool: object) -> str:
+        inner = member(tool, "function", dict, "tool_choice", {})
+        return member(inner or tool, "name", str, "tool_choice")
+
+    kind, only = choice if isinstance(choice, str) else member(choice, "type", str, "tool_choice"), None
+    if isinstance(choice, dict) and kind in ("function", "custom", "tool"):
+        return replace(Rules("required", (name_of(choice),), **more), parallel=False)
+    if isinstance(choice, dict) and kind == "allowed_tools":
+        allowed = member(choice, kind, dict, "tool_choice", choice)
+        only = tuple(map(name_of, member(allowed, "tools", list, "tool_choice")))
+        kind = member(allowed, "mode", str, "tool_choice", "auto")
+    if kind in ("auto", "none"):
+        return Rules("auto" if kind == "auto" else "none", only, **more)
+    if kind in ("required", "any"):
+        return Rules("required", only, **more)
+    raise RequestError("tool_choice must be auto, none, required or one of the tools.", "tool_choice")
+
+
+def read_output(form: Json, field: str, strict: bool = False) -> Output | None:
+    match kind := member(form, "type", str, field, None if form else "text"):
+        case "text":
+            return None
+        case "json_object":
+            return Output(field, {"type": "object"})
+        case "regex":
+            return Output(f"{field}.regex", regex=member(form, "regex", str, field))
+        case "json_schema":
+            if form.get(kind) is not None:
+                form, field = member(form, kind, dict, field), f"{field}.{kind}"
+            strict = member(form, "strict", bool, field, strict)
+            require_small(schema := member(form, "schema", dict, field), f"{field}.schema")
+            return Output(f"{field}.schema", schema, strict)
+    raise RequestError(f"{field}.type must be text, json_object, json_schema or regex.", f"{field}.type")

@@ -1,0 +1,54 @@
+"""Routes that count and convert tokens, for evaluation tools and for clients that watch their context."""
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from tokenloom.errors import RequestError
+from tokenloom.limits import PROMPT_CHARACTERS, require_short
+from tokenloom.protocols.anthropic import MessagesPrompt
+from tokenloom.protocols.chat import ChatPrompt
+from tokenloom.protocols.wire import Body, Json, Many, json_response
+from tokenloom.text.prompt.builder import PromptBuilder
+
+
+class TokenizeRequest(ChatPrompt):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Body):
+    tokens: Many[int] = Field(max_length=PROMPT_CHARACTERS)
+
+
+def token_routes(prompts: PromptBuilder) -> APIRouter:
+    router, tokenizer = APIRouter(), prompts.tokenizer
+
+    @router.post("/tokenize")
+    def tokenize(body: TokenizeRequest) -> Response:
+        if body.prompt is not None:
+            require_short(len(body.prompt), prompts.context, "prompt")
+            tokens = (tokenizer.encode_prompt if body.add_special_tokens else tokenizer.encode)(body.prompt)
+        elif body.messages:
+            tokens = prompts.build(body.conversation()).tokens
+        else:
+            raise RequestError("Send a prompt or messages to tokenise.", "prompt")
+        return json_response({"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens})
+
+    @router.post("/detokenize")
+    def detokenize(body: DetokenizeRequest) -> Json:
+        prompts.check_ids(body.tokens, "tokens")
+        return {"prompt": tokenizer.decode(body.tokens)}
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return {
+            **prompts.renderer.special_tokens,
+            "chat_template": prompts.renderer.source,
+            "model_max_length": prompts.context,
+        }
+
+    @router.post("/v1/messages/count_tokens")
+    def count_tokens(body: MessagesPrompt) -> Json:
+        return {"input_tokens": len(prompts.build(body.conversation()).tokens)}
+
+    return router

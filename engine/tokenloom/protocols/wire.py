@@ -1,0 +1,114 @@
+"""What the protocols share: how a body is read, how an error is shaped, and server-sent events."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
+
+from fastapi import Depends, Request, Response
+from pydantic import BaseModel, Field, model_validator
+
+from tokenloom.errors import RequestError
+from tokenloom.service.jobs import Job, JobSpec
+from tokenloom.text.reply.events import Delta, Finish, prefix_cache_of, speculation_of, timings_of
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
+Texts = str | Many[int] | Many[str] | Many[Many[int]]
+ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class Body(BaseModel):
+    """Null means left out. An unknown field is ignored, unless it is known to change the reply."""
+
+    # field: the values, beside empty ones, with which it changes nothing
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        for name, harmless in cls.unsupported.items():
+            if body.get(name) and body[name] not in harmless:
+                raise RequestError(f"{name} is not supported. Leave it out.", name)
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class Adapter(Protocol):
+    """Writes one reply in one protocol."""
+
+    id: str
+
+    def whole(self, deltas: list[Delta]) -> Json: ...
+
+    def streamed(self, delta: Delta) -> Iterable[str]: ...
+
+    def ending(self) -> Iterable[str]: ...
+
+    def failure(self, message: str) -> Iterable[str]:
+        """Ends a stream that can't go on."""
+
+
+class ReplyRequest(Protocol):
+    """The body of a request for a reply, in any protocol."""
+
+    def job_spec(self) -> JobSpec: ...
+
+    def adapter(self, job: Job) -> Adapter: ...
+
+
+async def api_key(request: Request) -> str:
+    """The caller's key, which the server's guard has checked and left here."""
+    return request.scope["api_key"]
+
+
+Key = Annotated[str, Depends(api_key)]
+
+
+def to_json(value: Any) -> str:
+    # In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
+    return json.dumps(value, separators=(",", ":"))
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+def sse(value: Json) -> str:
+    return f"data: {to_json(value)}\n\n"
+
+
+def extras(finishes: list[Finish]) -> Json:
+    """What a reply carries beside the standard fields."""
+    return {
+        "timings": asdict(timings_of(finishes)),
+        "prefix_cache": asdict(prefix_cache_of(finishes)),
+        "speculation": asdict(speculation_of(finishes)),
+    }
+
+
+def error_body(status: int, message: str, field: str | None = None, code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def anthropic_error_body(
+    status: int, message: str, field: str | None = None, code: str | None = None
+) -> Json:
+    """Anthropic's clients look for their own words and codes."""
+    kind = ANTHROPIC_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    error: Json = {
+        "type": kind,
+        "message": "prompt is too long. " * (code == "context_length_exceeded") + message,
+    }
+    if field == "thread":
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}

@@ -1,0 +1,148 @@
+"""Carries a job's events from the engine's thread to one HTTP client, for as long as it goes on reading."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
+
+from fastapi import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenloom.errors import GenerationError
+from tokenloom.protocols.wire import Adapter, json_response
+from tokenloom.server.errors import error_response
+from tokenloom.server.metrics import Metrics
+from tokenloom.server.request_log import log_request
+from tokenloom.service.jobs import Job
+from tokenloom.text.reply.events import Delta, Finish, raise_if_failed
+
+KEEP_ALIVE_SECONDS = 10  # some clients give up on a silent connection
+STALL_SECONDS = 60  # a client may leave a write unread so long
+MOST_UNSENT = 16_384  # or be so many deltas behind
+WRITE_BYTES, WRITE_DELTAS = 65_536, 128
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+]
+
+
+class Follower:
+    """Starts a job, and gathers its deltas for the event loop."""
+
+    def __init__(self, job: Job, name: str, metrics: Metrics) -> None:
+        self._job, self._name, self._metrics = job, name, metrics
+        self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
+        self._arrived: deque[Delta] = deque()
+        self._finishes: list[Finish] = []
+        self._last_times: dict[int, float] = {}
+        self._behind = False
+        job.start(self._emit)
+
+    def cancel(self) -> None:
+        if len(self._finishes) < len(self._job.writers):
+            self._job.cancel()
+
+    async def arrivals(self) -> AsyncIterator[list[Delta]]:
+        """What has arrived since the last time: at worst nothing, after a wait."""
+        unfinished = len(self._job.writers)
+        while unfinished:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    while not self._arrived:
+                        await self._ready.wait()
+                        self._ready.clear()
+            if self._behind:
+                raise GenerationError("The reply was stopped, since it was being read too slowly.")
+            deltas = [self._arrived.popleft() for _ in range(min(len(self._arrived), WRITE_DELTAS))]
+            unfinished -= sum(delta.finish is not None for delta in deltas)
+            yield deltas
+
+    def _emit(self, delta: Delta) -> None:
+        self._metrics.observe(delta, self._last_times)
+        if delta.finish:  # here, since a client that has hung up is logged too
+            self._finishes.append(delta.finish)
+            if len(self._finishes) == len(self._job.writers):
+                log_request(self._name, self._finishes)
+        if len(self._arrived) >= MOST_UNSENT and not self._behind:
+            self._behind = True
+            self.cancel()
+        self._arrived.append(delta)
+        with suppress(RuntimeError):  # the loop is closed: the server has stopped
+            self._loop.call_soon_threadsafe(self._ready.set)
+
+
+class JobResponse(Response):
+    def __init__(self, job: Job, adapter: Adapter, metrics: Metrics, stream: bool) -> None:
+        super().__init__()
+        self._job, self._adapter, self._metrics, self._stream = job, adapter, metrics, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        follower = Follower(self._job, self._adapter.id, self._metrics)
+        answer = (
+            self._send_stream(follower, send) if self._stream else self._send_whole(follower, scope, send)
+        )
+        try:
+            await until_hang_up(answer, receive)
+        finally:
+            follower.cancel()
+
+    def _head(self, status: int, headers: list[tuple[bytes, bytes]]) -> Message:
+        return {
+            "type": "http.response.start",
+            "status": status,
+            "headers": [*headers, (b"x-request-id", self._adapter.id.encode())],
+        }
+
+    async def _send_whole(self, follower: Follower, scope: Scope, send: Send) -> None:
+        collected: list[Delta] = []
+        try:
+            async for deltas in follower.arrivals():
+                for delta in deltas:
+                    raise_if_failed(delta)
+                collected += deltas
+            response = await asyncio.to_thread(lambda: json_response(self._adapter.whole(collected)))
+        except GenerationError as error:
+            response = error_response(scope["path"], 500, str(error))
+        await send(self._head(response.status_code, response.raw_headers))
+        await write(send, bytes(response.body), more=False)
+
+    async def _send_stream(self, follower: Follower, send: Send) -> None:
+        lines: list[str] = []
+        await send(self._head(200, STREAM_HEADERS))
+        try:
+            async for deltas in follower.arrivals():
+                for delta in deltas:
+                    raise_if_failed(delta)
+                    lines += self._adapter.streamed(delta)
+                await write(send, "".join(lines).encode() or b": keep-alive\n\n", more=True)
+                lines.clear()
+            lines += self._adapter.ending()
+        except GenerationError as error:
+            lines += self._adapter.failure(str(error))
+        await write(send, "".join(lines).encode(), more=False)
+
+
+async def until_hang_up(answer: Coroutine[None, None, None], receive: Receive) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(answer), asyncio.create_task(hang_up())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        with suppress(TimeoutError):  # the server closes a connection whose reply is left unfinished
+            for task in done:
+                task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def write(send: Send, body: bytes, more: bool) -> None:
+    for start in range(0, max(len(body), 1), WRITE_BYTES):
+        end = start + WRITE_BYTES
+        async with asyncio.timeout(STALL_SECONDS):
+            await send(
+                {"type": "http.response.body", "body": body[start:end], "more_body": more or end < len(body)}
+            )

@@ -1,0 +1,133 @@
+"""Turns what a caller asks for into requests for the engine, and the engine's tokens back into text.
+
+Every protocol, and the Python API, says what it wants as a `JobSpec`. `JobBuilder.build` checks that and
+makes a `Job`: one engine request for each choice of each prompt, and for each a writer that turns its
+tokens into a stream of `Delta`s. Whatever can be refused is refused here, before the engine sees it.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tokenloom import limits
+from tokenloom.cache.misses import History
+from tokenloom.cache.prefix import scope_of
+from tokenloom.core.thread import EngineThread
+from tokenloom.params import SamplingParams
+from tokenloom.request import Request, TokenEvent
+from tokenloom.text.conversation import Rules
+from tokenloom.text.layout import Layout, layout_of
+from tokenloom.text.prompt.builder import Prompt, PromptBuilder, PromptSource
+from tokenloom.text.reply.cache_account import CacheAccount
+from tokenloom.text.reply.events import Delta
+from tokenloom.text.reply.parser import ReplyParser
+from tokenloom.text.reply.writer import ReplyWriter
+from tokenloom.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.text.grammar.compiler import Grammars
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    prompts: Sequence[PromptSource]
+    params: SamplingParams
+    rules: Rules = field(default_factory=Rules)  # for tool calls, and for the form of the answer
+    score_prompt: bool = False
+    traced: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: str
+    tokenizer: Tokenizer
+    writers: dict[Request, ReplyWriter]
+    _thread: EngineThread
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.writers if request.choice == 0)
+
+    def start(self, emit: Callable[[Delta], None]) -> None:
+        """`emit` is called on the engine's thread, step by step. Each choice's last delta has a finish."""
+
+        def listen(event: TokenEvent) -> None:
+            emit(self.writers[event.request].delta(event))
+
+        self._thread.submit(self.writers, listen)
+
+    def cancel(self) -> None:
+        self._thread.cancel(self.writers)
+
+
+@dataclass(frozen=True)
+class JobBuilder:
+    model: str
+    prompts: PromptBuilder
+    sampling_defaults: dict[str, Any]
+    end_tokens: frozenset[int]
+    history: History | None  # of recent prompts, to say why one missed the cache
+    thread: EngineThread
+
+    def build(self, spec: JobSpec, api_key: str = "") -> Job:
+        """Refuses with a RequestError whatever the engine couldn't finish."""
+        choices, blamed = len(spec.prompts) * spec.params.n, "prompt" if len(spec.prompts) > 1 else "n"
+        limits.require_at_most(choices, self.thread.max_queue, "choices", blamed)
+        self.prompts.check_ids(list(spec.params.logit_bias), "logit_bias")
+        scope, tokenizer = scope_of(api_key, spec.params.cache_salt), self.prompts.tokenizer
+        prediction = self.prompts.prediction(spec.params.prediction)
+        writers: dict[Request, ReplyWriter] = {}
+        for source in spec.prompts:
+            prompt = self.prompts.build(source)
+            room = self.prompts.room_after(prompt)
+            layout = layout_of(prompt.conversation, prompt.thinking, spec.rules, self.prompts.renderer.format)
+            new_grammar = layout.constrained and self._grammars.compile(layout, len(prompt.tokens), scope)
+            params = self._settled(spec.params, layout)
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, tokenizer)
+            for choice in range(params.n):
+                writer = self._writer(len(writers), prompt, layout, params, None if choice else account)
+                request = Request(
+                    prompt=prompt.tokens,
+                    params=params,
+                    max_tokens=min(params.max_tokens or room, room),
+                    scope=scope,
+                    seed=seed,
+                    choice=choice,
+                    end_tokens=frozenset() if params.ignore_eos else self.end_tokens,
+                    grammar=new_grammar() if new_grammar else None,
+                    score_prompt=spec.score_prompt,
+                    traced=spec.traced,
+                    prediction=prediction,
+                    should_stop=writer.write,
+                )
+                writers[request] = writer
+        return Job(self.model, tokenizer, writers, self.thread)
+
+    def _settled(self, params: SamplingParams, layout: Layout) -> SamplingParams:
+        """With the model's own default for each setting that the caller left out."""
+        unset = {key: value for key, value in self.sampling_defaults.items() if getattr(params, key) is None}
+        if params.ignore_eos and layout.constrained:  # a grammar has the last word on where a reply ends
+            bias = {**params.logit_bias, **dict.fromkeys(self.end_tokens, -100)}
+            return replace(params, **unset, ignore_eos=False, logit_bias=bias)
+        return replace(params, **unset)
+
+    def _writer(
+        self, index: int, prompt: Prompt, layout: Layout, params: SamplingParams, account: CacheAccount | None
+    ) -> ReplyWriter:
+        tokenizer, stops = self.prompts.tokenizer, params.stop_strings
+        # Special tokens stay out of the text, except for the tags that the parser is to look for.
+        tags = self.prompts.renderer.tags if layout.format or layout.thinking != "never" else ()
+        silent = frozenset(token for token, text in tokenizer.special.items() if text not in tags)
+        if not params.ignore_eos:
+            stops, silent = stops + prompt.stops, silent | self.end_tokens
+        return ReplyWriter(index, tokenizer, ReplyParser(layout, stops), silent, prompt.drop_space, account)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from tokenloom.text.grammar.compiler import Grammars  # the Python API runs without llguidance
+
+        prompts = self.prompts
+        return Grammars(prompts.tokenizer, prompts.vocab_size, self.end_tokens, prompts.renderer.tags)

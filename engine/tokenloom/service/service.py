@@ -1,0 +1,112 @@
+"""Loads a model, and holds the three ways to use it: `prompts`, `jobs` and `view`.
+
+Only the engine's thread holds the engine. So when that is closed the model's memory is freed at once,
+whoever still has a job, a stream or a traceback that leads here.
+"""
+
+import os
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.cache.misses import History
+from tokenloom.cache.prefix import scope_of
+from tokenloom.core.build import build_engine
+from tokenloom.core.engine import Engine
+from tokenloom.core.thread import EngineThread
+from tokenloom.core.view import EngineView
+from tokenloom.devices.choice import DTYPES, choose_device, choose_dtype, describe_device, open_kernels
+from tokenloom.devices.memory import return_freed_memory
+from tokenloom.errors import LoadError
+from tokenloom.options import Options
+from tokenloom.service.embedder import Embedder, passes
+from tokenloom.service.jobs import JobBuilder
+from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.text.prompt.renderer import ChatRenderer
+from tokenloom.text.tokenizer import Tokenizer, check_same_tokens
+from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
+from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
+from tokenloom_weights.spec import CheckpointError
+
+
+class Service:
+    def __init__(
+        self, model: str | os.PathLike[str], options: Options, embedding_model: str | None = None
+    ) -> None:
+        self.embedder = Embedder(embedding_model, options) if embedding_model else None
+        try:
+            device = choose_device(options)
+            checkpoint = open_checkpoint(model)
+            tokenizer = Tokenizer(checkpoint.tokenizer_file)
+            renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+            draft = open_checkpoint(options.draft) if options.draft and options.guesses != 0 else None
+            if draft:
+                check_same_tokens(checkpoint.tokenizer_file, draft.tokenizer_file)
+            kernels = open_kernels(options, device, choose_dtype(options, device, checkpoint.dtype))
+            engine = build_engine(checkpoint, kernels, options, draft)
+        except (CheckpointError, DeviceError) as error:
+            raise LoadError(str(error)) from error
+        self.name, self.context = checkpoint.name, engine.runner.context
+        self.description = describe(engine, options, checkpoint, draft, self.embedder)
+        self._history = History(options.cache_ttl) if options.prefix_cache else None
+        self._thread = EngineThread(engine, options.step_timeout, options.max_queue)
+
+        self.prompts = PromptBuilder(tokenizer, renderer, self.context, checkpoint.spec.vocab_size)
+        self.jobs = JobBuilder(
+            model=self.name,
+            prompts=self.prompts,
+            sampling_defaults=checkpoint.sampling_defaults,
+            end_tokens=end_tokens_of(checkpoint, tokenizer),
+            history=self._history,
+            thread=self._thread,
+        )
+        self.view = EngineView(self._thread)
+
+    def embed(self, texts: list[list[int]]) -> list[NDArray[np.float32]]:
+        """Each pass runs between two of the engine's steps, so that the two never compete for the cores."""
+        assert self.embedder
+        calls = (partial(self.embedder.embed, batch) for batch in passes(texts))
+        return [vector for call in calls for vector in self._thread.call(call)]
+
+    def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
+        """Erases one scope, and says how many blocks it had in memory and on disk."""
+        scope = scope_of(api_key, cache_salt)
+        if self._history:
+            self._history.forget(scope)
+        return self._thread.call(lambda: self._thread.engine.scheduler.forget(scope))
+
+    def close(self) -> None:
+        self._thread.close()
+        if self.embedder:
+            self.embedder.close()
+        return_freed_memory()
+
+
+def end_tokens_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
+    """Those that the model's configs name by id, and the one that its tokenizer names by its text."""
+    eos = checkpoint.special_tokens.get("eos_token")
+    return checkpoint.end_tokens | {token for token, text in tokenizer.control.items() if text == eos}
+
+
+def describe(
+    engine: Engine, options: Options, target: Checkpoint, draft: Checkpoint | None, embedder: Embedder | None
+) -> dict[str, str]:
+    """The table that `tokenloom serve` starts with."""
+    kernels, pool, disk = engine.runner.kernels, engine.runner.pool.blocks, engine.scheduler.cache.disk
+    dtype = next(name for name, dtype in DTYPES.items() if dtype == kernels.dtype)
+    quantised = "" if options.quantize == "none" else f", {options.quantize} weights"
+    drafters = f"lookup, {draft.name}" if draft else "lookup"
+    table = {
+        "model": f"{target.name} ({dtype}{quantised})",
+        "device": describe_device(kernels.device),
+        "kernels": kernels.describe(),
+        "speculation": "off" if options.guesses == 0 else f"{options.speculate} ({drafters})",
+        "context": f"{engine.runner.context:,} tokens",
+        "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
+    }
+    if disk:
+        table["disk cache"] = str(disk.folder)
+    if embedder:
+        table["embeddings"] = embedder.name
+    return table

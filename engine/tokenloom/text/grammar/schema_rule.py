@@ -1,0 +1,94 @@
+"""Makes a grammar's rule of a JSON schema. What can't be enforced is refused by its place, or let go."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom.errors import RequestError
+from tokenloom.text.call_formats import to_json
+from tokenloom.text.schemas import (
+    Path,
+    Schema,
+    children,
+    close_objects,
+    descendants,
+    detached,
+    endless_references,
+    replaced,
+)
+
+ONE_FORM = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "json_allowed_escapes": 'nrbtf"\\u',
+}
+LOOSE = ONE_FORM | {"lenient": True, "coerce_one_of": True}
+MOST_REPAIRS = 8  # clashes between parts that are loosened before all of the schema is
+# Of two that clash, the earlier is kept.
+KEYWORDS = """
+    type $ref enum const properties required items prefixItems anyOf oneOf allOf additionalProperties
+    patternProperties minimum exclusiveMinimum maximum exclusiveMaximum multipleOf minLength maxLength
+    pattern format minItems maxItems minProperties maxProperties $defs definitions
+""".split()  # noqa: SIM905
+ENDLESS = "it requires another of itself, so no value could end."
+
+Fault = Callable[[str], str]  # why a rule doesn't compile, or nothing
+
+
+def json_rule(schema: Schema, options: dict[str, Any]) -> str:
+    return "%json " + to_json(schema | {"x-guidance": options})
+
+
+def schema_rule(text: str, strict: bool, field: str, fault: Fault) -> str:
+    schema = json.loads(text)
+    close_objects(schema)
+    for path, part in endless_references(schema):
+        if strict:
+            raise refusal(field, path, ENDLESS)
+        del part["$ref"]
+    if not fault(rule := json_rule(schema, ONE_FORM)):
+        return rule
+    if strict:
+        raise refusal(field, *locate(schema, schema, ONE_FORM, fault))
+    if not fault(rule := json_rule(schema, LOOSE)):
+        return rule
+    for _, part in descendants(schema):
+        drop_bad_keywords(part, schema, fault)
+    for _ in range(MOST_REPAIRS):
+        if not fault(rule := json_rule(schema, LOOSE)):
+            return rule
+        if not (path := locate(schema, schema, LOOSE, fault)[0]):
+            break
+        schema = replaced(schema, path, {})
+    return json_rule({"type": schema.get("type", "object")}, ONE_FORM)
+
+
+def refusal(field: str, path: Path, why: str) -> RequestError:
+    where = ".".join([field, *map(str, path)])
+    return RequestError(f"The schema at {where} can't be enforced: {why} Change it, or drop strict.", where)
+
+
+def drop_bad_keywords(part: dict[str, Any], root: Schema, fault: Fault) -> None:
+    """In place. A string whose pattern can't be enforced is still a string."""
+    alone, kept = detached(part, root, levels=0), dict[str, Any]()
+    if not fault(json_rule(alone, LOOSE)):
+        return
+    for key in filter(alone.__contains__, KEYWORDS):
+        if not fault(json_rule(kept | {key: alone[key]}, LOOSE)):
+            kept[key] = alone[key]
+    for key in alone.keys() - kept.keys():
+        del part[key]
+
+
+def locate(schema: Schema, root: Schema, options: dict[str, Any], fault: Fault) -> tuple[Path, str]:
+    """The innermost part that fails alone, and why. What it refers to is taken to be sound."""
+
+    def fault_of(part: Schema) -> str:
+        return fault(json_rule(part if part is root else {"allOf": [detached(part, root)]}, options))
+
+    for step, child in children(schema):
+        if child is not False and fault_of(child):
+            path, why = locate(child, root, options, fault)
+            return step + path, why
+    return (), fault_of(schema)

@@ -1,0 +1,101 @@
+"""Accounts for one prompt's use of the prefix cache, in terms of the conversation that made it."""
+
+import hashlib
+import json
+import time
+from bisect import bisect_right
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from tokenloom.cache.misses import Change, History, Outline, Record
+from tokenloom.plan import SampledToken
+from tokenloom.request import Outcome
+from tokenloom.text.conversation import Message, ToolCall
+from tokenloom.text.prompt.builder import Prompt
+from tokenloom.text.reply.events import Divergence, PrefixCache
+from tokenloom.text.reply.parser import Parts
+from tokenloom.text.tokenizer import Tokenizer
+
+
+def digest(*parts: object) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).digest()
+
+
+def meaning(call: ToolCall) -> tuple[str, str]:
+    with suppress(ValueError, RecursionError):
+        return call.name, json.dumps(json.loads(call.arguments), sort_keys=True)
+    return call.name, call.arguments
+
+
+def message_digest(message: Message) -> bytes:
+    """Clients change ids and JSON spacing, and many drop reasoning. None of that makes it another message."""
+    return digest(message.role, message.text, list(map(meaning, message.calls)))
+
+
+def outline_of(prompt: Prompt) -> Outline:
+    tokens = np.array(prompt.tokens, np.int32)
+    if prompt.conversation is None:
+        return Outline(tokens)
+    messages, tools = prompt.conversation.messages, prompt.conversation.tools
+    digests = tuple(map(message_digest, messages))
+    system = len(list(takewhile(lambda message: message.role == "system", messages)))
+    shown = digest([(tool.name, tool.description, tool.parameters) for tool in tools])
+    return Outline(tokens, digests[:system], shown, digests[system:])
+
+
+def message_ends(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    """The token at which each message ends, found by looking for its words in the prompt."""
+    pieces = list(map(tokenizer.piece, prompt.tokens))
+    text, offsets, cursor, ends = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
+    searches = 100  # that may fail: each reads all the rest
+    for message in prompt.conversation.messages if prompt.conversation else ():
+        words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
+        for word in (word.strip().encode(errors="replace") for word in words):
+            found = text.find(word, cursor) if searches else -1
+            cursor, searches = (found + len(word), searches) if found >= 0 else (cursor, max(searches - 1, 0))
+        ends.append(bisect_right(offsets, cursor))
+    return ends
+
+
+class CacheAccount:
+    """Made before the request starts, off the engine's thread, where the comparing is done."""
+
+    def __init__(self, history: History | None, scope: bytes, prompt: Prompt, tokenizer: Tokenizer) -> None:
+        self._history, self._scope, self._outline = history, scope, outline_of(prompt)
+        self._arrived, self._reply = time.monotonic(), Parts()
+        self._tokens: list[int] = []
+        self._ends: list[int] = []
+        if history:
+            self._forecast = history.forecast(scope, self._outline)
+            self._ends = message_ends(prompt, tokenizer)
+
+    def add(self, sampled: tuple[SampledToken, ...], parts: Parts) -> None:
+        self._tokens += [each.token for each in sampled]
+        self._reply.text += parts.text
+        self._reply.calls += parts.calls
+
+    def close(self, outcome: Outcome) -> PrefixCache:
+        length, cached = len(self._outline.tokens), outcome.cached_tokens
+        change, place = Change("disabled"), None
+        if self._history:
+            change = self._history.explain(self._forecast, cached, length, self._arrived)
+            if outcome.computed_tokens:
+                self._history.remember(self._record(outcome.computed_tokens), self._forecast)
+        if change.token is not None:
+            token = max(change.token, cached)  # another conversation may share more of it
+            message = bisect_right(self._ends, token) if change.message is None else change.message
+            if change.reason == "rerendered" and message >= change.known_messages:
+                change = Change(None)  # only the opening of a reply that never came back differs
+            else:
+                place = Divergence(token, min(message, len(self._ends) - 1) if self._ends else None)
+        computed = max(min(outcome.computed_tokens, length) - cached, 0)
+        return PrefixCache(cached, computed, change.reason, place)
+
+    def _record(self, computed: int) -> Record:
+        prompt, reply = self._outline.tokens, Message("assistant", self._reply.text, tuple(self._reply.calls))
+        tokens = np.concatenate([prompt, np.array(self._tokens, np.int32)])[:computed].copy()
+        whole = replace(self._outline, tokens=tokens)
+        return Record(self._scope, whole, min(len(prompt), computed), message_digest(reply))

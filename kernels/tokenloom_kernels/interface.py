@@ -1,0 +1,164 @@
+"""What every back end provides: the operations that the engine is written against.
+
+Seven of them make a forward pass, and two more turn its logits into tokens. This file says what each
+means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do them fast.
+
+Arithmetic is fp32. Between operations, activations are fp32 on the CPU kernels, and in the model's dtype
+on the other two back ends. The residual stream is fp32 everywhere.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.formats import FLOAT, WeightFormat
+from tokenloom_kernels.operands import (
+    Activation,
+    KVLayer,
+    KVPool,
+    KVShape,
+    Matrix,
+    Norm,
+    PagedBatch,
+    SampleBatch,
+    Scores,
+    StepShape,
+)
+
+ARITHMETIC_REVISION = 1  # raise it when a kernel's order of sums changes: disk caches are keyed by it
+SLAB = 2048  # outputs of a matrix that are held in fp32 at a time
+NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing to pick
+
+
+class Kernels(ABC):
+    exact = False  # whether a row's bits are the same in any batch
+    strip = 1  # outputs in one step along the first dimension of a packed matrix
+    self_test = False  # whether it is checked against the reference before it serves
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    # The forward pass
+
+    @abstractmethod
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """[tokens, inputs] fp32: one row of the table for each id."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Adds `update` to the residual stream in place, and returns a normalised copy of the stream."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[tokens, outputs]: x W^T + b."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        rotary: Tensor | None,
+        head_norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        """Puts each token's keys and values in its slot, and returns its queries.
+
+        qkv is [tokens, (heads + 2 kv_heads) * head_size]. Each query and key head is first
+        normalised by `head_norms` (RMS, no bias), then turned by its position's row of `rotary`:
+        [positions, head_size] fp32, cosines then sines. Either is skipped if it is None.
+        """
+
+    @abstractmethod
+    def attention(
+        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+    ) -> Tensor:
+        """softmax(scale q k^T) v over each sequence's own blocks; [tokens, heads * head_size] in and out.
+
+        A sequence's queries are its last tokens. `causal` hides later positions, and `window`
+        hides those that are that many or more behind. Query heads share KV heads in equal,
+        consecutive groups. What padding rows hold afterwards is undefined.
+        """
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """f(x), or where x is a gate and a value side by side, f(gate) * value."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows]"""
+
+    # Choosing tokens
+
+    @abstractmethod
+    def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
+        """[rows] int32: the argmax of each row's edited, masked, scaled, filtered logits plus Gumbel noise.
+
+        The filters apply in the order top-k, top-p, min-p, and each keeps every token that ties
+        with the last one kept. Greedy ties go to the lower id. `logits` is left as it was.
+        """
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
+        """The log-probability of each row's token, and the row's `count` likeliest tokens.
+
+        A token of NO_TOKEN is scored as token 0.
+        """
+
+    # Memory layouts, which each back end chooses for itself
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
+        """Takes an [outputs, inputs] matrix into this back end's memory, in the given format."""
+
+    @abstractmethod
+    def unpack(self, matrix: Matrix) -> Tensor:
+        """[outputs, inputs]: the weights that the packed matrix stands for."""
+
+    def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
+        """[stop - start, inputs] fp32, without unpacking the rest."""
+        first, last = start // self.strip, math.ceil(stop / self.strip)
+        scales = None if matrix.scales is None else matrix.scales[first:last]
+        part = replace(matrix, data=matrix.data[first:last], scales=scales, outputs=stop - first * self.strip)
+        return self.unpack(part)[start % self.strip :].float()
+
+    def slabs(self, matrix: Matrix) -> Iterator[Tensor]:
+        """The whole matrix in fp32, a few thousand rows at a time."""
+        for start in range(0, matrix.outputs, SLAB):
+            yield self.unpack_rows(matrix, start, min(start + SLAB, matrix.outputs))
+
+    @abstractmethod
+    def block_elements(self, layers: Sequence[KVShape]) -> int:
+        """How many numbers one block of the pool takes, over all of these layers."""
+
+    @abstractmethod
+    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool: ...
+
+    # Recording a step, so that it can be replayed without the Python around its operations
+
+    def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
+        """A step is padded to the first of these that holds it, or else runs operation by operation."""
+        return []
+
+    def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
+        """A function that runs `step` on whatever `batch` holds by then. It may reuse its result's memory."""
+        return lambda: step(batch)
+
+    # The back end itself
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @property
+    def arithmetic(self) -> str:
+        """Differs between back ends whose keys and values may differ in any bit.
+
+        Disk caches are keyed by this text, so to rename a back end's class would orphan them.
+        """
+        return f"{type(self).__name__} {self.device.type} {self.dtype} {self.exact} {ARITHMETIC_REVISION}"
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back threads or whatever else outlives the tensors."""

@@ -1,0 +1,68 @@
+"""The checks behind `tokenloom doctor` and CUDA's start-up notice a fault in any operation."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tokenloom.cli import app
+from tokenloom.devices.checks import check_kernels
+from tokenloom_kernels.cpu.backend import CpuKernels
+from tokenloom_kernels.formats import FORMATS
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.families.family import with_attention
+from tokenloom_weights.synthetic import spec_of
+
+# Everything else in the interface is an operation, so a new one is tested here without being listed.
+NOT_OPERATIONS = {"pack", "unpack", "block_elements", "new_pool", "describe"}
+OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS)
+
+
+def spoilt(result):
+    if isinstance(result, tuple):
+        return type(result)(*map(spoilt, result))
+    return 1.1 * result if result.is_floating_point() else result + 1
+
+
+def failed_checks(operation, spec, when=lambda *arguments: True):
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+    right = getattr(kernels, operation)
+    setattr(kernels, operation, lambda *given: spoilt(right(*given)) if when(*given) else right(*given))
+    return [check.name for check in check_kernels(kernels, spec) if check.failure]
+
+
+def doctor():
+    done = CliRunner().invoke(app, ["doctor", "--device", "cpu"])
+    return done.exit_code, dict(re.findall(r"^  (\w[\w ]*?)  +(ok|FAILED)", done.stdout, re.MULTILINE))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_fault_in_any_operation_fails_a_check(operation):
+    assert ("embed" if operation == "take_rows" else operation) in failed_checks(
+        operation, spec_of("tiny-llama")
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_a_fault_in_one_formats_product_fails_that_formats_check(format):
+    failed = failed_checks("linear", spec_of("tiny-llama"), lambda x, matrix: matrix.format == format)
+    assert failed == [f"{format.name}_linear".removeprefix("float_")]
+
+
+def test_a_fault_that_only_a_later_layer_would_meet_fails_a_check():
+    spec = spec_of("tiny-llama")
+    spec = with_attention(replace(spec, layers=spec.layers[:1] * 3), window=[None, 9, None])
+    assert failed_checks("attention", spec, lambda *given: given[-1] == 9) == ["attention"]
+
+
+def test_the_doctor_passes_every_check_here_and_reports_a_broken_kernel(monkeypatch):
+    status, verdicts = doctor()
+    assert (status, set(verdicts.values())) == (0, {"ok"})
+    assert verdicts.keys() == {*OPERATIONS, "int8_linear", "recorded steps"} - {"take_rows"}
+
+    right = CpuKernels.score
+    monkeypatch.setattr(CpuKernels, "score", lambda *given: spoilt(right(*given)))
+    assert doctor() == (1, verdicts | {"score": "FAILED"})
