@@ -6,6 +6,11 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+# The tests run in a process for each core, where threads that spin as they wait only slow the others down.
+# Tests of what threads do ask for them.
+torch.set_num_threads(1)
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENLOOM_THREADS": "1"}
+
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,4 +1,4 @@
-"""A model whose layers differ in everything that they may, and `transformers`' own layers as its reference."""
+"""A model whose layers differ in everything that they may, with `transformers` as its reference."""
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ LAYERS = [
 
 @dataclass
 class MixedModel:
-    """Each layer is the only layer of a `transformers` model. The first model also gives the other tensors."""
+    """Each layer is the only layer of a `transformers` model. The first gives the other tensors."""
 
     spec: ModelSpec
     parts: list

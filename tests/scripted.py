@@ -65,6 +65,9 @@ class Script:
 
     def __init__(self, service):
         self.text, self._tokenizer = "", service.prompts.tokenizer
+        self._spelt = {}
+        for token in range(self._tokenizer.size):
+            self._spelt.setdefault(self._tokenizer.piece(token), []).append(token)
         sampler = engine_of(service).sampler
         self._row, sampler.row = sampler.row, self._lifted_row
 
@@ -75,7 +78,7 @@ class Script:
         if b"</think>" in said:
             said, text = said.partition(b"</think>")[2], text.partition(b"</think>")[2]
         rest = text[len(said) :] + b"<|im_end|>" if text.startswith(said) else b""
-        fitting = [token for token in range(self._tokenizer.size) if rest.startswith(piece(token))]
+        fitting = [token for end in range(len(rest) + 1) for token in self._spelt.get(rest[:end], ())]
         lifts = [1000.0 * len(piece(token)) for token in fitting]
         edits = LogitEdits(np.array(fitting, np.int32), np.ones(len(fitting), np.float32), np.float32(lifts))
         return self._row(sequence, guessed)._replace(edits=edits)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 from contextlib import ExitStack
 
 import psutil
@@ -23,7 +24,8 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serve(model, "--replicas", 2, "--device", "cpu", "--api-key", "ann", "--max-queue", 16) as running:
+    options = ("--replicas", 2, "--device", "cpu", "--api-key", "ann", "--max-queue", 16)
+    with serve(model, *options, env=os.environ | {"TOKENLOOM_THREADS": ""}) as running:  # it shares the cores
         running.http.headers["x-api-key"] = "ann"
         yield running
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from driving import new_engine, picks_of, random_tokens, request, run
 from serving import CHAT, GPT2, SMOL, user
 from tokenloom import LLM, LoadError, SamplingParams
-from tokenloom.decoding import draft_model, speculator
+from tokenloom.decoding import costs, draft_model, speculator
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.lookup import Repeats
 
@@ -69,6 +69,7 @@ def use_a_scripted_clock(monkeypatch, engine, free_rows):
     timed(engine.runner, lambda step: max(len(step.sampling), free_rows))
     if model := engine.speculator.model:
         timed(model.runner, lambda step: 0.01)
+        model.costs.record(1, 0.01)
     for module in (speculator, draft_model):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
@@ -95,11 +96,12 @@ def test_right_and_wrong_guesses_change_nothing(tiny, replies, right):
     "draft", [None, ("llama", {}), ("gpt2", {"vocab_size": 400, "max_position_embeddings": 70})]
 )
 def test_real_drafters_change_nothing_even_when_preempted(tiny, replies, monkeypatch, speculate, draft):
+    monkeypatch.setattr(costs, "FREE_ROWS", 1000)  # with the clock, this makes `auto` guess on any machine
     draft = draft and tiny(draft[0], **draft[1])
     engine = new_engine(
         tiny("llama"), speculate=speculate, draft=draft, kv_cache_tokens=320, max_step_tokens=40
     )
-    use_a_scripted_clock(monkeypatch, engine, free_rows=40)  # so that `auto` guesses on any machine
+    use_a_scripted_clock(monkeypatch, engine, free_rows=40)
     for _ in ("cold", "cached"):
         assert picks_of(engine, *map(replace, replies)) == list(replies.values())
     assert engine.scheduler.preemptions

@@ -207,6 +207,13 @@ def test_each_layers_guess_is_the_references_and_looking_changes_no_reply(gpt2, 
     assert gpt2.ok(TEXT, **asked)["choices"] == before["choices"]
 
 
+def test_the_trace_route_answers_under_its_first_name_too(gpt2):
+    new, old = (
+        gpt2.ok(f"/inspect/{name}", prompt="Sea", max_tokens=3, seed=1) for name in ("trace", "story")
+    )
+    assert (old["choices"], len(old["steps"])) == (new["choices"], 3)
+
+
 def test_another_key_sees_none_of_the_blocks_or_batches(gpt2):
     gpt2.http.get("/inspect/pool")
     gpt2.ok("/inspect/trace", messages=user("Hello"), max_tokens=3)

@@ -89,7 +89,7 @@ def client(url, requests, alone, deadline, seed):
 
 
 def test_every_good_request_gives_what_it_gives_alone_and_nothing_leaks():
-    with serve(SMOL, "--kv-cache-tokens", 1024, "--exact") as server:
+    with serve(SMOL, "--kv-cache-tokens", 1024, "--exact", "--threads", 2) as server:
         requests, process = list(good_requests()), psutil.Process(server.process.pid)
         alone = [scored([server.ok(path, **body, speculate=False)]) for path, body in requests]
         deadline = time.monotonic() + SECONDS

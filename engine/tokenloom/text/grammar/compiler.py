@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.text.call_formats import END_THINK, SUPPLIED, THINK, CallFormat, to_json
 from tokenloom.text.conversation import Output
@@ -23,8 +24,10 @@ from tokenloom.text.tokenizer import Tokenizer, well_formed
 
 STACK_BYTES = 128 << 20  # it takes about 5 kB for each part on a path, and the parts are limited
 SIZING_A_STACK = threading.Lock()
-LIMITS = LLParserLimits(verbose_errors=False)
-CHECKING = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+# An object's optional properties are all open at once, and each takes several of the parser's items.
+ITEMS = {"max_items_in_row": 5 * limits.SCHEMA_PARTS, "step_max_items": 100 * limits.SCHEMA_PARTS}
+LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=True, **ITEMS)
+CHECKING = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False, **ITEMS)
 
 
 class Vocabulary:
