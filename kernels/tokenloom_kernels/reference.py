@@ -1,7 +1,17 @@
 """The plainest back end: each operation in a few lines of PyTorch.
 
-It is the one to read, and the oracle that the fast kernels are held to. `interface.py` says what each
-operation means.
+It is the one to read, and the fast kernels are tested against it. `interface.py` has their common contract.
+
+A batch holds its sequences' new tokens end to end. Say that sequence A brings 3 tokens and then has 40, in
+blocks 7 and 2, and B brings 1 token and then has 5, in block 4. With 32 slots in a block, the batch has:
+
+    query_starts  [0, 3, 4]           A's rows are 0 to 2, and B's is 3
+    positions     [37, 38, 39, 4]
+    slots         [69, 70, 71, 132]   where their keys and values go: 2 * 32 + 5 and on, then 4 * 32 + 4
+    lengths       [40, 5]
+    block_ids     [7, 2, 4]           both block tables, which begin at table_starts, [0, 2]
+
+A layer's `kv.keys` and `kv.values` are each [blocks, kv_heads, slots in a block, head_size].
 """
 
 import math
@@ -28,32 +38,8 @@ from tokenloom_kernels.operands import (
     Scores,
 )
 
-# What each format does to the weights. This back end then keeps them as floats, and so saves no memory.
-ROUNDINGS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {
-    FLOAT: lambda weight: weight,
-    INT8: lambda weight: int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]),
-}
-
 
 class ReferenceKernels(Kernels):
-    def describe(self) -> str:
-        return "reference (plain PyTorch)"
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
-        rounded = ROUNDINGS[format](weight)
-        data = rounded.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Matrix(format, data, bias, weight.shape[0], weight.shape[1])
-
-    def unpack(self, matrix: Matrix) -> Tensor:
-        return matrix.data
-
-    def block_elements(self, layers: Sequence[KVShape]) -> int:
-        return plain_pool.block_elements(layers)
-
-    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
-        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
-
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.data[ids].float()
 
@@ -85,13 +71,13 @@ class ReferenceKernels(Kernels):
         head_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         _, kv_heads, _, head_size = kv.keys.shape
-        heads = qkv.float().unflatten(1, (-1, head_size))
-        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        by_head = qkv.float().unflatten(1, (-1, head_size))
+        q, k, v = by_head.split([by_head.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if head_norms is not None:
             q, k = normalise(q, head_norms[0]), normalise(k, head_norms[1])
         if rotary is not None:
             q, k = rotate(q, rotary[batch.positions]), rotate(k, rotary[batch.positions])
-        real = batch.slots >= 0
+        real = batch.slots >= 0  # a padding token has the slot -1
         block, offset = batch.slots[real] // BLOCK_SIZE, batch.slots[real] % BLOCK_SIZE
         kv.keys[block, :, offset] = k[real].to(kv.keys.dtype)
         kv.values[block, :, offset] = v[real].to(kv.values.dtype)
@@ -115,28 +101,30 @@ class ReferenceKernels(Kernels):
         return out
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        picks = []
+        chosen, masked = [], batch.masked_rows.tolist()
         for row, raw in enumerate(logits):
             z = raw.to(torch.float32, copy=True)
+            # Penalties and bias change the logits of a few listed tokens.
             edits = slice(*batch.edit_starts[row : row + 2].tolist())
             tokens, penalty = batch.edit_tokens[edits], batch.edit_penalties[edits]
             z[tokens] = torch.where(z[tokens] > 0, z[tokens] / penalty, z[tokens] * penalty)
             z[tokens] += batch.edit_shifts[edits]
-            if row in (masked := batch.masked_rows.tolist()):
-                words, ids = (
-                    batch.masks.view(len(masked), -1)[masked.index(row)],
-                    torch.arange(len(z)).to(tokens),
-                )
-                z[words[ids // 32] >> ids % 32 & 1 == 0] = -math.inf
+            if row in masked:  # a grammar gives one bit for each token, 32 to a word, to say if it is allowed
+                words = batch.masks.view(len(masked), -1)[masked.index(row)]
+                ids = torch.arange(len(z)).to(tokens)
+                allowed = (words[ids // 32] >> (ids % 32)) & 1
+                z[allowed == 0] = -math.inf
             if not z.max().isfinite():
-                picks.append(NO_TOKEN)
+                chosen.append(NO_TOKEN)
                 continue
             if batch.temperatures[row] > 0:
                 z = (z - z.max()) / batch.temperatures[row]
                 z = keep_likely(z, int(batch.top_ks[row]), float(batch.top_ps[row]), float(batch.min_ps[row]))
+                # The largest of the logits plus Gumbel noise is a fair draw from their softmax. The row's key
+                # comes from the request's seed and the position, and fixes the noise.
                 z += torch.from_numpy(gumbel(batch.noise_keys[row].cpu().numpy(), np.arange(len(z)))).to(z)
-            picks.append(int(z.argmax()))
-        return torch.tensor(picks, dtype=torch.int32, device=logits.device)
+            chosen.append(int(z.argmax()))
+        return torch.tensor(chosen, dtype=torch.int32, device=logits.device)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
         logprobs = logits.float().log_softmax(dim=1)
@@ -144,6 +132,32 @@ class ReferenceKernels(Kernels):
         chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
         return Scores(chosen, order.int(), logprobs.gather(1, order))
 
+    # The rest says how this back end keeps matrices and the pool in memory.
+
+    def describe(self) -> str:
+        return "reference (plain PyTorch)"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
+        rounded = ROUNDINGS[format](weight)
+        data = rounded.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(format, data, bias, weight.shape[0], weight.shape[1])
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        return matrix.data
+
+    def block_elements(self, layers: Sequence[KVShape]) -> int:
+        return plain_pool.block_elements(layers)
+
+    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
+        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
+
+
+# What each format does to the weights. This back end then keeps them as floats, and so saves no memory.
+ROUNDINGS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {
+    FLOAT: lambda weight: weight,
+    INT8: lambda weight: int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]),
+}
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x * torch.sigmoid(x),

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from driving import new_engine, picks_of, random_tokens, request
 from serving import GPT2, SMOL
 from tiny_models import TINY
-from tokenloom.model.formats import choose_formats
 from tokenloom.model.loading import load_decoder
+from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.examples import paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE

@@ -10,7 +10,7 @@ from mixed_model import mixed_model
 from tokenloom.core.build import build_engine
 from tokenloom.inspector import lens
 from tokenloom.model import loading
-from tokenloom.model.formats import choose_formats, weight_bytes
+from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.options import Options
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.formats import FLOAT, INT8

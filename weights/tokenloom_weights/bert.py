@@ -8,8 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from tokenloom_weights.families.family import Family, checked_head_size, read_activation
+from tokenloom_weights.file_kinds import CONFIG, weight_files
 from tokenloom_weights.folder import Folder
-from tokenloom_weights.formats import CONFIG, weight_files
 from tokenloom_weights.locate import locate
 from tokenloom_weights.matching import Recipe, checked, match_tensors
 from tokenloom_weights.settings import Settings

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tokenloom_weights import generation, tokenizer_files
 from tokenloom_weights.families import read_config
+from tokenloom_weights.file_kinds import CONFIG, weight_files
 from tokenloom_weights.fingerprint import fingerprint_of
 from tokenloom_weights.folder import Folder
-from tokenloom_weights.formats import CONFIG, weight_files
 from tokenloom_weights.locate import locate
 from tokenloom_weights.matching import Recipe, main_dtype, match_tensors
 from tokenloom_weights.shards import list_tensors

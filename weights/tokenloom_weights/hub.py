@@ -16,8 +16,8 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from tokenloom_weights.file_kinds import CONFIG, no_config
 from tokenloom_weights.folder import Folder, list_files
-from tokenloom_weights.formats import CONFIG, no_config
 from tokenloom_weights.spec import CheckpointError
 
 LISTING_TIMEOUT_S = 5.0

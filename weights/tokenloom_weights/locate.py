@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from tokenloom_weights.file_kinds import CONFIG, USE_SAFETENSORS, gguf, no_config
 from tokenloom_weights.folder import Folder, list_files
-from tokenloom_weights.formats import CONFIG, USE_SAFETENSORS, gguf, no_config
 from tokenloom_weights.hub import open_repository
 from tokenloom_weights.spec import CheckpointError
 

@@ -6,6 +6,7 @@ import torch
 
 from tokenloom.devices.choice import choose_device, choose_dtype
 from tokenloom.devices.peaks import Peaks, measure_peaks
+from tokenloom.model.quantisation import QUANTIZE
 from tokenloom.options import Options
 from tokenloom_bench.records import Json
 from tokenloom_weights.spec import ModelSpec
@@ -31,6 +32,6 @@ class Ceilings:
 
 def measure_ceilings(spec: ModelSpec, stored: torch.dtype, options: Options) -> Ceilings:
     device, layers = choose_device(options), spec.weight_count("layers.")
-    size = 1 if options.quantize == "int8" else choose_dtype(options, device, stored).itemsize
-    read = size * (layers + spec.vocab_size * spec.hidden_size)
+    weights = layers + spec.vocab_size * spec.hidden_size
+    read = QUANTIZE[options.quantize].bytes_for(weights, choose_dtype(options, device, stored))
     return Ceilings(measure_peaks(device, options.threads), read, 2 * layers)

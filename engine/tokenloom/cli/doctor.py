@@ -25,8 +25,8 @@ def doctor(
     from tokenloom.devices import nvidia
     from tokenloom.devices.checks import check_kernels, check_recordings
     from tokenloom.devices.choice import choose_device, choose_dtype, describe_device, open_kernels
-    from tokenloom.model.formats import choose_formats
     from tokenloom.model.loading import load_decoder
+    from tokenloom.model.quantisation import choose_formats
     from tokenloom.model.runner import Runner
     from tokenloom_kernels.operands import DeviceError, StepShape
     from tokenloom_weights.checkpoint import open_checkpoint

@@ -20,9 +20,9 @@ from tokenloom.devices.checks import require_kernels, require_recordings
 from tokenloom.devices.memory import free_memory, reserved_memory, return_freed_memory
 from tokenloom.errors import LoadError
 from tokenloom.model.decoder import Decoder
-from tokenloom.model.formats import choose_formats, weight_bytes
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.pool_memory import PoolMemory
+from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.plan import Chunk, RowSampling, Step

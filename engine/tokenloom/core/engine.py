@@ -1,8 +1,11 @@
 """The inner loop. Each step runs the model once, for all the requests that are in the batch together.
 
-The scheduler plans which tokens to compute. The speculator may add guesses at the tokens after them. The
-sampler says how each row of logits is to become a token, and the runner runs the model. Then the scheduler
-commits the new tokens, which are what the next step computes. `thread.py` calls `step` while there is work.
+The scheduler plans which tokens to compute. The sampler gives the settings for each row of logits, and the
+runner runs the model and samples with them. Then the scheduler commits the new tokens, which are what the
+next step computes. `thread.py` calls `step` while there is work.
+
+The speculator can be passed over on a first reading. It may add guesses at the next tokens, so that one step
+makes several, and it never changes which tokens are made.
 """
 
 import logging
@@ -29,8 +32,8 @@ class Engine:
     step_log: StepLog = field(default_factory=StepLog)  # for the inspector
 
     def step(self) -> list[TokenEvent]:
-        began, sequences = time.perf_counter(), self.scheduler.running
-        planned = self.scheduler.plan()
+        began = time.perf_counter()
+        planned, sequences = self.scheduler.plan(), self.scheduler.running
         try:
             chunks = self.speculator.add_guesses(planned, sequences, self.scheduler.reserve)
             results = self._run(chunks)
@@ -42,7 +45,7 @@ class Engine:
         return self.scheduler.commit(results)
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        step = Step(tuple(chunks), self.sampler.rows(chunks, self.scheduler.running))
+        step = Step(tuple(chunks), self.sampler.settings(chunks, self.scheduler.running))
         return results_of(chunks, self.runner.run(step))
 
     def _step_alone(self, chunk: Chunk) -> list[TokenEvent]:

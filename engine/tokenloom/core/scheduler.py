@@ -1,9 +1,11 @@
 """Decides which tokens each step computes.
 
-There are no prefill and decode phases. A sequence has tokens and a count of how many are computed,
-and each step shares out one budget so that the count chases the length. A long prompt takes several
-steps, a cache hit starts the count ahead, and preemption sets it back to zero. Whenever the count reaches
-the length, the step samples a new token, and so leaves one more to compute.
+A `Sequence` is a request with its tokens so far, and a count of how many of them are `computed`, which means
+that their keys and values are in the pool. The rest are `pending`. Each step shares out one budget of tokens
+so that the count chases the length. When it gets there, the step samples a new token, which is then pending.
+
+That is the only rule, for a prompt as for a reply. A long prompt takes several steps, and a hit in the prefix
+cache starts the count ahead. A preempted sequence starts again from whatever is still cached.
 """
 
 import logging
@@ -31,7 +33,7 @@ class Scheduler:
         self.waiting: dict[int, Sequence] = {}  # both by request id, in order of arrival
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
-        self._overtaken = 0  # steps in a row that have read only priority prompts
+        self._overtaken = 0  # steps in a row whose prompts all had priority
 
     @property
     def busy(self) -> bool:
@@ -48,9 +50,10 @@ class Scheduler:
         chunks, tokens_left, outputs_left = [], self.step_tokens, self.max_outputs
         # Sequences with one token to compute go first, so that a long prompt never stops a stream.
         for sequence in sorted(self.running.values(), key=lambda each: (each.pending > 1, self._lane(each))):
-            start = sequence.computed
-            stop = min(len(sequence.tokens), start + tokens_left, sequence.first_output + outputs_left)
-            if stop > start:
+            stop = min(len(sequence.tokens), sequence.computed + tokens_left)
+            # Rows from `first_output` on need logits. That is usually just the last token's row.
+            stop = min(stop, sequence.first_output + outputs_left)
+            if stop > sequence.computed:
                 chunks.append(chunk := sequence.chunk(stop))
                 tokens_left -= len(chunk.tokens)
                 outputs_left -= chunk.outputs
@@ -70,11 +73,12 @@ class Scheduler:
             sequence = self.running[result.chunk.request_id]
             request = sequence.request
             try:
-                new_tokens, reason = sequence.advance(result)
+                new_tokens, reason = sequence.advance(result)  # appends them, and says if the reply ends
             except Exception as error:  # from the request's own stop check
                 log.exception("A token could not be committed")
                 events += self.fail(request.id, error)
                 continue
+            # A negative token means that a row of logits had nothing to choose from.
             if reason == "error" or any(each.token < 0 for each in result.scored):
                 message = (request.grammar and request.grammar.error) or NO_TOKEN_MESSAGE
                 events += self.finish(request.id, "error", message)
@@ -128,12 +132,13 @@ class Scheduler:
             )
             if len(self.running) == self.max_running or tokens_ahead >= self.step_tokens:
                 break
+            # The cache holds no logits, so it can stand in only for the tokens before the first output.
             table, tokens, reusable = sequence.table, sequence.tokens, sequence.first_output
             match = self.cache.match(table, tokens, reusable)
             if self._twin_is_ahead(sequence, match):
                 continue
             if not self.cache.fits(match, len(tokens)):
-                break  # and nobody overtakes, or a long prompt could wait for ever
+                break  # those behind it wait too, or a long prompt might never get in
             sequence.computed = self.cache.admit(table, match, tokens, reusable)
             if sequence.started is None:
                 sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
@@ -141,12 +146,13 @@ class Scheduler:
 
     def _lane(self, sequence: Sequence) -> int:
         """Lane 0 is served first. It is for priority requests, but now and then the others get a turn."""
-        others_turn = self._overtaken >= OVERTAKES
-        return 0 if sequence.request.params.priority != others_turn else 1
+        priority, others_turn = sequence.request.params.priority, self._overtaken >= OVERTAKES
+        goes_first = not priority if others_turn else priority
+        return 0 if goes_first else 1
 
     def _count_overtaking(self, chunks: list[Chunk]) -> None:
-        if reading := [self.running[chunk.request_id] for chunk in chunks if not chunk.decoding]:
-            only_priority = all(sequence.request.params.priority for sequence in reading)
+        if in_prompt := [self.running[chunk.request_id] for chunk in chunks if not chunk.decoding]:
+            only_priority = all(sequence.request.params.priority for sequence in in_prompt)
             self._overtaken = self._overtaken + 1 if only_priority else 0
 
     def _twin_is_ahead(self, sequence: Sequence, match: Match) -> bool:

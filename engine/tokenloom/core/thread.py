@@ -5,6 +5,7 @@ leaves the engine in no known state: everybody who waits is then told, and nothi
 """
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, step_timeout: float = 300, max_queue: int = 1024) -> None:
+    def __init__(self, engine: Engine, step_timeout: float = 300, max_queue: int = sys.maxsize) -> None:
         self.max_queue = max_queue  # requests, running and waiting together
         self._engine: Engine | None = engine
         self.failure: str | None = None

@@ -32,9 +32,8 @@ class DraftModel:
         self.runner, self.relative_size = runner, relative_size
         self.costs = Costs(runner.largest.tokens)
         self._pool, self._sampler = pool, sampler
-        self._filled = [
-            (0, 0)
-        ] * pool.size  # for each block: which generation of it, and how many of its slots
+        # For each block: which generation of it the draft has written in, and how many of its slots.
+        self._filled = [(0, 0)] * pool.size
         self._pair_odds = {greedy: Odds(PRIORS, memory=0.99) for greedy in (True, False)}
         self._odds: WeakKeyDictionary[Request, Odds] = WeakKeyDictionary()
         self._guessed: dict[int, tuple[Offer, list[int]]] = {}  # this step's offers, with each guess's kind

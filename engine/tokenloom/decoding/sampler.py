@@ -34,7 +34,9 @@ class Sampler:
     def __init__(self) -> None:
         self._penalties: WeakKeyDictionary[Request, Penalties] = WeakKeyDictionary()
 
-    def rows(self, chunks: Iterable[Chunk], sequences: Mapping[int, SequenceView]) -> tuple[RowSampling, ...]:
+    def settings(
+        self, chunks: Iterable[Chunk], sequences: Mapping[int, SequenceView]
+    ) -> tuple[RowSampling, ...]:
         """The settings for each output of these chunks."""
         rows = []
         for chunk in chunks:

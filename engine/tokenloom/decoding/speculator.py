@@ -51,7 +51,8 @@ class Speculator:
             if offers:
                 spent, take_all = self._drafting_seconds, bool(self.fixed)
                 counts = select_guesses(offers, len(chunks), self.costs, spent, take_all).counts
-                chosen = {key: offers[key].first(reserve(key, count)) for key, count in counts.items()}
+                in_order = [chunk.request_id for chunk in chunks if chunk.request_id in counts]
+                chosen = {key: offers[key].first(reserve(key, counts[key])) for key in in_order}
                 chunks = [with_guesses(chunk, chosen, sequences) for chunk in chunks]
         self._run_began = time.perf_counter()
         return chunks

@@ -61,9 +61,8 @@ class ExampleCalls:
 
     def linear(self, format: WeightFormat) -> list[Tensor]:
         width = self.spec.hidden_size
-        matrix = self.ops.pack(
-            self.noise(200, width), self.noise(200) if self.mixer.qkv_bias else None, format
-        )
+        biased = any(module.bias and module.inputs for module in self.spec.modules().values())
+        matrix = self.ops.pack(self.noise(200, width), self.noise(200) if biased else None, format)
         x = self.noise(300, width)
         first_rows = [self.ops.linear(x[:rows], matrix)[:1] for rows in (1, 40, 300)]
         return [*first_rows, self.ops.linear(x, matrix), self.ops.embed(matrix, self.batch.positions % 200)]

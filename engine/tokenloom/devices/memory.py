@@ -15,7 +15,9 @@ def reserved_memory(device: torch.device) -> int:
 
 
 def return_freed_memory() -> None:
-    """Loading frees hundreds of megabytes between small things that stay, and glibc would keep them."""
+    """Hands freed memory back to the system. glibc and PyTorch's CUDA allocator would both keep it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -3,6 +3,8 @@
 One matrix turns a token's row into a query, a key and a value for each head. The query is compared with the
 key of every token so far, and the head's result is a mean of their values, weighted by how well they match.
 A token's key and value never change, so they are stored in the KV pool and computed only once.
+
+The pool is paged: it is cut into blocks, and the batch says which blocks belong to each token's sequence.
 """
 
 from dataclasses import dataclass
@@ -25,8 +27,10 @@ class Attention:
 
     def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor:
         spec = self.spec
-        # The new keys and values go into the pool first, so attention finds new and old in one place.
-        queries = ops.rotate_and_store(ops.linear(x, self.qkv), memory, batch, self.rotary, self.head_norms)
+        qkv = ops.linear(x, self.qkv)
+        # This stores the new keys and values in the pool, beside the old, and hands back the queries.
+        queries = ops.rotate_and_store(qkv, memory, batch, self.rotary, self.head_norms)
+        # A decoder is causal: a token sees none after it. With a window it sees only the latest before it.
         gathered = ops.attention(queries, memory, batch, spec.scale, spec.causal, spec.window)
         return ops.linear(gathered, self.out)
 

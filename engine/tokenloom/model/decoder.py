@@ -19,7 +19,7 @@ from tokenloom_weights.spec import ModelSpec
 
 
 class Mixer(Protocol):
-    """Moves information between tokens, as `Attention` does. Its memory holds what earlier tokens left."""
+    """Moves information between tokens, as `Attention` does. `memory` holds what earlier tokens left."""
 
     def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor: ...
 
@@ -41,7 +41,7 @@ class Layer:
 @dataclass(frozen=True, slots=True)
 class Decoder:
     spec: ModelSpec
-    kernels: Kernels  # the back end that does the arithmetic, and that packed the matrices
+    kernels: Kernels  # the back end that does the arithmetic, and whose layout the matrices are in
     embedding: Matrix  # a row for each token id
     positions: Matrix | None  # a row for each position, as in GPT-2. Later models use rotary attention
     layers: tuple[Layer, ...]
@@ -52,12 +52,13 @@ class Decoder:
         """Gives logits, [outputs, vocabulary], and leaves every token's keys and values in the pool.
 
         The batch has the step's tokens end to end, whichever sequences they belong to. So `stream`, `x` and
-        `update` are all [tokens, hidden].
+        `update` are all [tokens, hidden]. Layers compute only through `ops`, the back end's operations, so
+        that a back end can record a whole pass and replay it.
         """
         ops = self.kernels
         stream = ops.embed(self.embedding, batch.token_ids)
-        # `add_norm` adds an update to the stream and then normalises it, in one trip through memory. So an
-        # update waits for the next norm, and the first update is the tokens' positions.
+        # `add_norm` does `stream += update` in place and returns a normalised copy, in one trip through
+        # memory. So each update waits for the next norm, and the first update is the tokens' positions.
         update = ops.embed(self.positions, batch.positions) if self.positions else None
         for layer, memory in zip(self.layers, pool.layers, strict=True):
             x = ops.add_norm(stream, update, layer.mixer_norm)

@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tokenloom.model.formats import choose_formats
 from tokenloom.model.loading import load_decoder
+from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch
 from tokenloom_weights.spec import Weights

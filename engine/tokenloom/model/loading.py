@@ -1,7 +1,13 @@
 """Builds a decoder from a model's weights, giving each layer the mixer and the MLP that its spec names.
 
 A new kind of layer is a spec in `tokenloom_weights/spec.py`, a file like `attention.py` or `dense.py`, and a
-line in one of the two tables below. The decoder's loop stays as it is.
+line in one of the two tables below. The spec lists the layer's matrices and norms, and a family then puts it
+in a `LayerSpec`. The decoder's loop stays as it is. Two things take more:
+
+- Arithmetic that no operation does yet needs a new one, in `tokenloom_kernels/interface.py` and in each back
+  end, and a check in `devices/checks.py`. Plain PyTorch won't do: a recorded step replays only operations.
+- Keys and values are the only kind of memory so far. A mixer with a recurrent state also needs room for that
+  in the pool, and a way for `cache/`, wrong guesses and a failed step to go back to an earlier state.
 """
 
 from collections.abc import Callable
@@ -10,7 +16,7 @@ from typing import Any
 from tokenloom.model.attention import load_attention
 from tokenloom.model.decoder import Decoder, FeedForward, Layer, Mixer
 from tokenloom.model.dense import load_dense
-from tokenloom.model.formats import Formats
+from tokenloom.model.quantisation import Formats
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
 from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, Weights
@@ -20,7 +26,7 @@ MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {DenseSpec: load_
 
 
 def load_decoder(weights: Weights, kernels: Kernels, context: int, formats: Formats) -> Decoder:
-    """`context` is the most positions that it will be asked for."""
+    """`context` is the most positions that it will be asked for. `formats` says which matrices to round."""
     spec = weights.spec
     read = WeightReader(weights, kernels, formats, context, spec.modules())
     embedding = read.matrix("embed")

@@ -29,8 +29,10 @@ class Runner:
         shape = shape_of(step.chunks)
         recorded = next((each for each in self.recordings if each.holds(shape)), None)
         sampling = self._stage(step.chunks, step.sampling, recorded or shape)
-        logits = self.recordings[recorded]() if recorded else self._forward(self._staging.batch(shape))
-        logits = logits[: shape.outputs]  # a recording may have room for more
+        if recorded:  # on the CPU kernels every step is, and on CUDA the small ones
+            logits = self.recordings[recorded]()[: shape.outputs]  # it may have room for more rows
+        else:
+            logits = self.decoder.forward(self._staging.batch(shape), self.pool)
         tokens = self.kernels.sample(logits, sampling)
         return self._to_host(logits, tokens, [row.logprobs for row in step.sampling])
 
@@ -40,9 +42,6 @@ class Runner:
         sampling = self._staging.write_sampling(rows)
         self._staging.send()
         return sampling
-
-    def _forward(self, batch: PagedBatch) -> Tensor:
-        return self.decoder.forward(batch, self.pool)
 
     def _to_host(self, logits: Tensor, tokens: Tensor, wanted: list[int | None]) -> list[SampledToken]:
         """Brings the tokens to the host in one transfer, with log-probabilities for rows that want them."""
@@ -54,11 +53,15 @@ class Runner:
         sampled = []
         # Token ids are exact in fp32, so they can share a tensor with the log-probabilities.
         for (token, logprob, *top), count in zip(torch.cat(columns, dim=1).tolist(), wanted, strict=True):
-            likeliest = tuple(zip(map(int, top[: count or 0]), top[len(top) // 2 :], strict=False))
+            top_tokens, top_logprobs = top[: len(top) // 2], top[len(top) // 2 :]
+            likeliest = tuple(zip(map(int, top_tokens), top_logprobs, strict=True))[: count or 0]
             sampled.append(SampledToken(int(token), None if count is None else logprob, likeliest))
         return sampled
 
     # The rest is for starting up and for checking the device.
+
+    def _forward(self, batch: PagedBatch) -> Tensor:
+        return self.decoder.forward(batch, self.pool)
 
     def record(self) -> None:
         """Records every shape that the back end wants, on padding alone, so that no request waits for it."""

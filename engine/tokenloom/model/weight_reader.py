@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.model.formats import Formats
+from tokenloom.model.quantisation import Formats
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import Matrix, Norm
 from tokenloom_weights.spec import Module, Rotary, Weights

@@ -30,12 +30,11 @@ from tokenloom.service.service import Service
 def reply_routes(jobs: JobBuilder, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
-    def answer(body: ReplyRequest, key: str, stream: bool) -> Response:
-        """The protocol's body says what is asked, and its adapter writes the reply in that protocol.
-
-        The response starts the job, and sends the client each of its events, or all of them at the end.
-        """
-        job = jobs.build(body.job_spec(), key)
+    def answer(body: ReplyRequest, api_key: str, stream: bool) -> Response:
+        # Each protocol's body says what is asked in the same terms. The key decides whose cache is used.
+        job = jobs.build(body.job_spec(), api_key)
+        # When FastAPI sends this response, it calls `job.start`. The adapter writes each piece of the reply
+        # in the body's protocol, and the client gets those as they come, or all together at the end.
         return JobResponse(job, body.adapter(job), metrics, stream)
 
     @router.post("/v1/completions")
@@ -63,7 +62,9 @@ def reply_routes(jobs: JobBuilder, metrics: Metrics) -> APIRouter:
     return router
 
 
-class Salted(Body, extra="forbid"):  # a misspelt salt would erase another scope
+class Salted(Body, extra="forbid"):
+    """Other fields are refused: if `cache_salt` were misspelt, the scope with no salt would be erased."""
+
     cache_salt: str = ""
 
 
@@ -113,8 +114,8 @@ def status_routes(service: Service, counters: Metrics) -> APIRouter:
 
 
 def create_app(service: Service) -> FastAPI:
-    """It expects `guard` to stand before it, here or at the replicas' ingress."""
-    # Its pages of docs would load from other hosts, and its 422 is never sent.
+    """The app checks no keys or limits itself. `guard.py` does that, in front of it."""
+    # FastAPI's pages of docs would load from other hosts, and our errors take the place of its status 422.
     refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
     handle_errors(app)

@@ -1,8 +1,11 @@
 """Turns what a caller asks for into requests for the engine, and the engine's tokens back into text.
 
 Every protocol, and the Python API, says what it wants as a `JobSpec`. `JobBuilder.build` checks that and
-makes a `Job`: one engine request for each choice of each prompt, and for each a writer that turns its
-tokens into a stream of `Delta`s. Whatever can be refused is refused here, before the engine sees it.
+makes a `Job`: one engine request for each choice of each prompt. Whatever can be refused is refused here,
+before the engine sees it.
+
+Each request has a `ReplyWriter`. Its `write` turns every new token into text, and its `delta` hands over
+the text that is new since the last step.
 """
 
 import secrets
@@ -35,8 +38,8 @@ class JobSpec:
     prompts: Sequence[PromptSource]
     params: SamplingParams
     rules: Rules = field(default_factory=Rules)  # for tool calls, and for the form of the answer
-    score_prompt: bool = False
-    traced: bool = False
+    score_prompt: bool = False  # give the prompt's own tokens log-probabilities too
+    traced: bool = False  # note what each step does for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +54,16 @@ class Job:
         return sum(len(request.prompt) for request in self.writers if request.choice == 0)
 
     def start(self, emit: Callable[[Delta], None]) -> None:
-        """`emit` is called on the engine's thread, step by step. Each choice's last delta has a finish."""
+        """Hands the requests to the engine's thread, which gives each to `Scheduler.add`.
+
+        That thread then runs `Engine.step` again and again, and calls `listen` with each event of these
+        requests. `emit` gets the same news as text. Each choice's last delta has a finish.
+        """
 
         def listen(event: TokenEvent) -> None:
             emit(self.writers[event.request].delta(event))
 
-        self._thread.submit(self.writers, listen)
+        self._thread.submit(self.writers.keys(), listen)
 
     def cancel(self) -> None:
         self._thread.cancel(self.writers)
@@ -73,19 +80,21 @@ class JobBuilder:
 
     def build(self, spec: JobSpec, api_key: str = "") -> Job:
         """Refuses with a RequestError whatever the engine couldn't finish."""
-        choices, blamed = len(spec.prompts) * spec.params.n, "prompt" if len(spec.prompts) > 1 else "n"
-        limits.require_at_most(choices, self.thread.max_queue, "choices", blamed)
-        self.prompts.check_ids(list(spec.params.logit_bias), "logit_bias")
+        self._check_limits(spec)
         scope, tokenizer = scope_of(api_key, spec.params.cache_salt), self.prompts.tokenizer
-        prediction = self.prompts.prediction(spec.params.prediction)
+        prediction = self.prompts.prediction(spec.params.prediction)  # a source of guesses, if there is one
         writers: dict[Request, ReplyWriter] = {}
         for source in spec.prompts:
-            prompt = self.prompts.build(source)
+            prompt = self.prompts.build(source)  # here messages or a text become token ids
             room = self.prompts.room_after(prompt)
+            # The layout is what the reply may hold. Only tools, a schema or a thinking budget need a grammar.
             layout = layout_of(prompt.conversation, prompt.thinking, spec.rules, self.prompts.renderer.format)
-            new_grammar = layout.constrained and self._grammars.compile(layout, len(prompt.tokens), scope)
+            new_grammar = (
+                self._grammars.compile(layout, len(prompt.tokens), scope) if layout.constrained else None
+            )
             params = self._settled(spec.params, layout)
             seed = secrets.randbits(64) if params.seed is None else params.seed
+            # The account will say how much of the prompt was cached, and why the rest wasn't.
             account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, tokenizer)
             for choice in range(params.n):
                 writer = self._writer(len(writers), prompt, layout, params, None if choice else account)
@@ -101,15 +110,21 @@ class JobBuilder:
                     score_prompt=spec.score_prompt,
                     traced=spec.traced,
                     prediction=prediction,
-                    should_stop=writer.write,
+                    should_stop=writer.write,  # which also says whether the text has reached a stop string
                 )
                 writers[request] = writer
         return Job(self.model, tokenizer, writers, self.thread)
 
+    def _check_limits(self, spec: JobSpec) -> None:
+        counted, at_fault = ("prompts times choices", "prompt") if len(spec.prompts) > 1 else ("choices", "n")
+        limits.require_at_most(len(spec.prompts) * spec.params.n, self.thread.max_queue, counted, at_fault)
+        self.prompts.check_ids(list(spec.params.logit_bias), "logit_bias")
+
     def _settled(self, params: SamplingParams, layout: Layout) -> SamplingParams:
         """With the model's own default for each setting that the caller left out."""
         unset = {key: value for key, value in self.sampling_defaults.items() if getattr(params, key) is None}
-        if params.ignore_eos and layout.constrained:  # a grammar has the last word on where a reply ends
+        if params.ignore_eos and layout.constrained:
+            # A finished grammar allows only an end token. So those are made unlikely, and still end it.
             bias = {**params.logit_bias, **dict.fromkeys(self.end_tokens, -100)}
             return replace(params, **unset, ignore_eos=False, logit_bias=bias)
         return replace(params, **unset)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling
 from tokenloom_kernels.cpu.assembler import Assembler, padded
-from tokenloom_kernels.cpu.formats import LAYOUTS
 from tokenloom_kernels.cpu.forms import FORM
+from tokenloom_kernels.cpu.matrices import LAYOUTS
 from tokenloom_kernels.cpu.memory import DTYPE_TAGS, Arena
 from tokenloom_kernels.cpu.team import Team, usable_cores
 from tokenloom_kernels.formats import FLOAT, WeightFormat

@@ -37,7 +37,7 @@ def paged_attention(
     window: int | None,
     launches: list[Launch],
 ) -> Tensor:
-    """`ReferenceKernels.attention`, for a positive `scale` and a pool laid out by `new_pool`."""
+    """`Kernels.attention`, for a positive `scale` and a pool laid out by `new_pool`."""
     _, kv_heads, _, head_size = kv.keys.shape
     tokens, sequences = q.shape[0], batch.lengths.shape[0]
     heads = q.shape[1] // head_size

@@ -10,9 +10,9 @@ from tokenloom_kernels.cuda import matmul, rowwise, sampling
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
-from tokenloom_kernels.cuda.formats import LAYOUTS
 from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
 from tokenloom_kernels.cuda.loops import INTERPRETED
+from tokenloom_kernels.cuda.matrices import LAYOUTS
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (

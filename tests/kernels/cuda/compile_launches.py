@@ -25,8 +25,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from sampling_settings import settings
-from tokenloom.model.formats import choose_formats
 from tokenloom.model.loading import load_decoder
+from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
 from tokenloom_kernels.examples import paged_batch

@@ -1,4 +1,8 @@
-"""GPT-2: learned positions, LayerNorm, a plain MLP, and a bias on everything."""
+"""GPT-2: learned positions, LayerNorm, a plain MLP, and a bias on everything.
+
+`read_spec` turns config.json into the model's spec, and the defaults are those of the smallest GPT-2. `GPT2`
+says where a checkpoint keeps each tensor: layer 0's "qkv" is `transformer.h.0.attn.c_attn`.
+"""
 
 from tokenloom_weights.families.family import Family, checked_head_size, read_activation
 from tokenloom_weights.settings import Settings
@@ -15,12 +19,13 @@ def read_spec(config: Settings) -> ModelSpec:
     head_size = checked_head_size(config, hidden // heads)
     attention = AttentionSpec(
         heads=heads,
-        kv_heads=heads,
+        kv_heads=heads,  # each head has keys and values of its own; later models share them
         head_size=head_size,
         scale=head_size**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0,
         qkv_bias=True,
         out_bias=True,
     )
+    # This MLP is down(activation(up(x))). What configs call "gelu_new" is our "gelu_tanh".
     mlp = DenseSpec(
         size=config.integer("n_inner", 4 * hidden),
         activation=read_activation(config, "activation_function", "gelu_new"),
@@ -55,6 +60,6 @@ GPT2 = Family(
         "down": ("mlp.c_proj",),
         "final_norm": ("ln_f",),
     },
-    buffers=r"\.attn\.(masked_)?bias$",  # the causal mask
-    transposed=True,
+    buffers=r"\.attn\.(masked_)?bias$",  # stored tensors to pass over: the causal mask
+    transposed=True,  # its matrices are stored [inputs, outputs]
 )

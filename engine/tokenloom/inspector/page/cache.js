@@ -19,10 +19,10 @@ async function cold(path, body) {
 
 export default function (section, out) {
   section.querySelector("[name=race]").onclick = action(section, async () => {
-    const told = await cold(null, { prompt: OPENING, max_tokens: TIMED_TOKENS, ignore_eos: true, speculate: false });
-    const [kept, without, text] = [[], [], told.prompt.map((token) => token.id)];
+    const traced = await cold(null, { prompt: OPENING, max_tokens: TIMED_TOKENS, ignore_eos: true, speculate: false });
+    const [kept, without, text] = [[], [], traced.prompt.map((token) => token.id)];
     let run = { work: 0, ms: 0 };
-    for (const step of told.steps) {
+    for (const step of traced.steps) {
       run = { work: run.work + step.stop - step.start, ms: run.ms + step.ms, token: step.tokens[0] };
       if (!run.token) continue;
       const { timings, prefix_cache } = await cold("v1/completions", { prompt: text, max_tokens: 1 });

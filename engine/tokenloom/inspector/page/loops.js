@@ -2,10 +2,10 @@ import { action, cachedPrompt, h, joined } from "./parts.js";
 import { trace } from "./server.js";
 import { TOOLS, runTool } from "./tool.js";
 
-function engineCard(title, told) {
-  const made = told.steps.flatMap((step) => step.tokens);
-  const note = h("p", "note", `The engine's loop: ${told.steps.length} model runs wrote these ${made.length} tokens.`);
-  return h("div", "card", h("h3", "", title), ...cachedPrompt(told.prompt, told.prefix_cache), note, h("div", "text", joined(made)));
+function engineCard(title, traced) {
+  const made = traced.steps.flatMap((step) => step.tokens);
+  const note = h("p", "note", `The engine's loop: ${traced.steps.length} model runs wrote these ${made.length} tokens.`);
+  return h("div", "card", h("h3", "", title), ...cachedPrompt(traced.prompt, traced.prefix_cache), note, h("div", "text", joined(made)));
 }
 
 /** The agent's loop, paused after each thing that it does. */

@@ -14,7 +14,7 @@ from tokenloom_kernels.formats import FLOAT, INT8
 from tokenloom_kernels.operands import Matrix
 
 
-class Layout(NamedTuple):
+class MatrixLayout(NamedTuple):
     pack: Callable[[Tensor, Tensor | None, torch.dtype, Arena], Matrix]
     unpack: Callable[[Matrix], Tensor]
     embed: Callable[[Matrix, Tensor, Tensor], NamedTuple]  # from a table, ids and where the rows go
@@ -48,6 +48,6 @@ def int8_input(assembler: Assembler, x: Tensor, matrix: Matrix) -> tuple[Tensor,
 
 
 LAYOUTS = {
-    FLOAT: Layout(matmul.pack, matmul.unpack, float_embed, float_input, matmul.Linear),
-    INT8: Layout(int8.pack, int8.unpack, int8_embed, int8_input, int8.Int8Linear),
+    FLOAT: MatrixLayout(matmul.pack, matmul.unpack, float_embed, float_input, matmul.Linear),
+    INT8: MatrixLayout(int8.pack, int8.unpack, int8_embed, int8_input, int8.Int8Linear),
 }

@@ -14,7 +14,7 @@ from tokenloom_kernels.operands import Matrix
 ALIGNED_OUTPUTS = 64  # cuBLAS is several times slower on a width such as GPT-2's 50,257
 
 
-class Layout(NamedTuple):
+class MatrixLayout(NamedTuple):
     pack: Callable[[Tensor, Tensor | None, torch.dtype, torch.device], Matrix]
     unpack: Callable[[Matrix], Tensor]
     cublas: bool  # whether cuBLAS can multiply it too
@@ -47,6 +47,6 @@ def unpack_int8(matrix: Matrix) -> Tensor:
 
 
 LAYOUTS = {
-    FLOAT: Layout(pack_float, unpack_float, cublas=True),
-    INT8: Layout(pack_int8, unpack_int8, cublas=False),
+    FLOAT: MatrixLayout(pack_float, unpack_float, cublas=True),
+    INT8: MatrixLayout(pack_int8, unpack_int8, cublas=False),
 }
