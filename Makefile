@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve demo test soak lint bench-peers gpu-check gpu-rehearse
+.PHONY: serve demo test test-quick test-large soak lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -13,7 +14,13 @@ demo: .venv/.serve
 	$(BIN)/tokenloom serve HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-tokens 2048 $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: .venv/.test
+	$(PYTEST) -m "not slow and not large" $(ARGS)
+
+test-large: .venv/.test
+	$(BIN)/pytest -m large --capture no $(ARGS)
 
 soak: .venv/.test
 	SOAK_SECONDS=600 $(BIN)/pytest tests/server/test_soak.py --capture no

@@ -24,6 +24,11 @@ if find_spec("hypothesis"):  # the GPU gate runs without it
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that are slow throughout go first, so that no process is left alone with one at the end."""
+    items.sort(key=lambda item: item.parent.get_closest_marker("slow") is None)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random checkpoint, by its name in tiny_models."""

@@ -119,6 +119,7 @@ for stream in (half_read, unread):
 """
 
 
+@pytest.mark.slow
 def test_closing_frees_the_model_at_once_without_the_collector(tiny, tmp_path):
     model = tiny("llama", vocab_size=100_000, max_position_embeddings=4096)  # its embedding table is 51 MB
     done = subprocess.run([sys.executable, "-c", CLOSING, model, tmp_path], capture_output=True, text=True)
@@ -134,6 +135,7 @@ def test_a_model_that_cannot_load_raises_load_error(tmp_path):
         LLM(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_api_runs_without_the_web_stack_triton_or_linux_calls(tiny):
     program = f"""
 import mmap, os, sys

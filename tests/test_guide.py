@@ -11,6 +11,8 @@ import pytest
 from serving import GPT2
 from tokenloom import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 GUIDE = Path(__file__).parents[1] / "docs/guide"
 TEXT = "Rain fell on the roof, and rain fell on the road, and rain"
 

@@ -14,6 +14,8 @@ pytest.importorskip("ray")
 
 from tokenloom.replicas.ingress import session_of
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 10**6, "ignore_eos": True, "stream": True, "speculate": False}
 
 

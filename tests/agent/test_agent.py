@@ -229,6 +229,7 @@ def test_outlines_give_line_ranges():
     assert list(outline_of("a.md", text)) == ["1-6: # A", "5-6: ## B", "8-8: # C"]
 
 
+@pytest.mark.slow
 def test_on_the_real_server_the_second_call_computes_only_what_is_new(server):
     shop = Path(__file__).parents[2] / "docs/shop"
     done = tokenloom(

@@ -111,6 +111,7 @@ def test_each_doubt_is_flagged_and_only_then(change, words):
     assert not load.loops(Mock.__base__.__doc__)
 
 
+@pytest.mark.slow
 def test_two_servers_side_by_side_with_failures_counted_and_text_kept_as_text(mock, tmp_path):
     (prompts := tmp_path / "=<b>$x$.txt").write_text("Hello\nfail\n")
     urls = ["--url", mock.url, "--url", f"http://me:secret@{mock.url}/v1/"]
@@ -137,6 +138,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         read_bodies(path)
 
 
+@pytest.mark.slow
 def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path):
     model = tiny("llama", max_position_embeddings=4096)
     done = tokenloom("bench", "--model", model, "--concurrency", "1,2", "--repeats", 1, "--out", tmp_path)
@@ -162,6 +164,7 @@ def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path)
     ]
 
 
+@pytest.mark.slow
 def test_random_weights_are_driven_in_process_and_a_dead_server_is_named():
     assert "0/4" in tokenloom("bench", "--random", "tiny-llama", "--concurrency", "2").stdout
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as closed:

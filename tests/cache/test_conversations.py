@@ -7,6 +7,8 @@ import pytest
 
 from serving import CHAT, user
 
+pytestmark = pytest.mark.slow
+
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 SCHEMA = {"type": "object", "properties": {"y": DIGIT, "x": DIGIT}, "required": ["y", "x"]}
 

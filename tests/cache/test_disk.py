@@ -61,7 +61,7 @@ def test_evicted_blocks_come_back_from_disk(start):
         assert ask(llm) == (cold, 99)
 
 
-@pytest.mark.parametrize("other", [{"dtype": "fp16"}, {"name": "gpt2"}, {"kernels": "reference"}])
+@pytest.mark.parametrize("other", [{"dtype": "bf16"}, {"name": "gpt2"}, {"kernels": "reference"}])
 def test_other_numbers_find_nothing_and_spoil_nothing(start, other):
     once(start)
     assert (once(start, **other)[1], once(start)[1]) == (0, 99)
@@ -161,6 +161,7 @@ def test_a_bad_option_is_named(start, options, named):
         start(**options)
 
 
+@pytest.mark.slow
 def test_a_server_killed_while_it_writes_leaves_only_right_blocks(tiny, start, tmp_path):
     prompts = [random_tokens(200, seed) for seed in range(60)]
     with serve(tiny("llama"), "--cache-dir", tmp_path, "--device", "cpu") as server:

@@ -117,6 +117,7 @@ def test_a_key_guards_every_route_but_health(family):
         assert server.post("/v1/messages").json()["error"]["type"] == "authentication_error"
 
 
+@pytest.mark.slow
 def test_scopes_share_nothing_and_each_is_erased_alone_from_memory_and_disk(tiny, tmp_path):
     arguments = [tiny("llama"), "--cache-dir", tmp_path, "--api-key", "ann", "--api-key", "bob"]
     scopes = [("ann", ""), ("ann", "x"), ("bob", "")]

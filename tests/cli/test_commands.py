@@ -5,9 +5,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from serving import SMOL, TEXT, serve, tokenloom
 from tiny_models import save_tiny
 from tokenloom.cli.terminal import printable
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

@@ -25,7 +25,10 @@ def requests():
     ]
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "smol")) for name in MODELS],
+)
 def engine_with(request, tiny):
     model, dtype = MODELS[request.param]
     quantize = "int8" if request.param == "int8" else "none"

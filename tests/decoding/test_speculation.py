@@ -201,6 +201,7 @@ def test_the_longest_repeated_suffix_is_found(tokens):
         assert repeats.longest() == (length, text.find(text[len(text) - length :]) + length)
 
 
+@pytest.mark.slow
 def test_a_prediction_is_a_source_of_guesses(server):
     ask = {"messages": user("Why is the sky blue?"), "max_tokens": 24, "temperature": 0}
     first = server.ok(CHAT, **ask, speculate=False)
@@ -211,6 +212,7 @@ def test_a_prediction_is_a_source_of_guesses(server):
     assert again["speculation"]["drafted"] == again["speculation"]["accepted"] > 0
 
 
+@pytest.mark.slow
 def test_distilgpt2_drafts_for_gpt2():
     with LLM(GPT2, draft="distilbert/distilgpt2", speculate=3, device="cpu") as llm:
         guessed, plain = (
@@ -221,6 +223,7 @@ def test_distilgpt2_drafts_for_gpt2():
     assert guessed.speculation.accepted > 3
 
 
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer_is_refused():
     with pytest.raises(LoadError, match="50,257 tokens against 49,152"):
         LLM(SMOL, draft=GPT2)

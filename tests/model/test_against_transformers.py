@@ -40,7 +40,7 @@ def their_logprobs(model, tokens, dtype):
     return reference(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
 
-@pytest.fixture(params=[GPT2, SMOL, *TINY])
+@pytest.fixture(params=[*(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, SMOL)), *TINY])
 def case(request, tiny):
     if request.param in TINY:
         return tiny(request.param), random_tokens(150, seed=0)

@@ -11,6 +11,8 @@ from tiny_models import save_tiny
 from tokenloom.options import Options
 from tokenloom.service.service import Service
 
+pytestmark = pytest.mark.slow
+
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMALL_FILES = ["tokenizer*", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"]
 THOUGHT, ANSWER = "Seven sixes are 42.", "It is 42"

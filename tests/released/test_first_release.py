@@ -19,6 +19,8 @@ import pytest
 
 from serving import GPT2, SMOL, tokenloom
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "501f82b"
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 PACKAGES = ("engine", "kernels", "weights", "bench")

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from serving import CHAT, SMOL, TEXT, function, serve, user
 
+pytestmark = pytest.mark.slow
+
 CITY = {"city": {"enum": ["Oslo", "Lima"], "type": "string"}}
 SCHEMA = function("weather", CITY)["function"]["parameters"]
 QUESTION = user("What is the weather in Oslo?")

@@ -63,6 +63,7 @@ def test_a_failure_ends_a_stream_with_an_error_and_the_server_lives(service, ser
 
 
 @pytest.mark.parametrize("limit", [{"STALL_SECONDS": 0.2}, {"MOST_UNSENT": 500}])
+@pytest.mark.slow
 def test_a_client_that_stops_reading_loses_its_request_and_stalls_nobody(service, server, monkeypatch, limit):
     monkeypatch.setattr(delivery, *limit.popitem())
     scheduler = engine_of(service).scheduler

@@ -18,6 +18,8 @@ from tokenloom.cli.source import connect
 from tokenloom.options import Options
 from tokenloom.service.embedder import Embedder
 
+pytestmark = pytest.mark.slow
+
 MINILM, ROUTE = "sentence-transformers/all-MiniLM-L6-v2", "/v1/embeddings"
 TEXTS = ["The cat sat.", " ", "Ünïcode 🦊 東京", "a long walk by the sea " * 85, "word " * 31, "Short"]
 

@@ -88,6 +88,7 @@ LONG = {"prompt": "Hi", "max_tokens": 3000, "ignore_eos": True, "stream": True, 
         ("Runner.run = Runner.check_device = lambda *_: 1 / 0", "engine has failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_dead_hung_or_poisoned_engine_tells_everyone_and_exits(tiny, sabotage, words):
     with serve(
         tiny("llama"), "--step-timeout", 1, command=(sys.executable, "-c", SABOTAGE.format(sabotage))
@@ -101,6 +102,7 @@ def test_a_dead_hung_or_poisoned_engine_tells_everyone_and_exits(tiny, sabotage,
 
 
 @pytest.mark.parametrize("signals", [1, 2])
+@pytest.mark.slow
 def test_sigterm_drains_and_a_second_signal_stops_at_once(tiny, signals):
     model = tiny("llama", max_position_embeddings=60_000)
     with (
@@ -119,6 +121,7 @@ def test_sigterm_drains_and_a_second_signal_stops_at_once(tiny, signals):
         assert server.process.wait(60) == (0 if signals == 1 else 143)
 
 
+@pytest.mark.slow
 def test_metrics_and_the_log_count_each_request_once_and_hold_no_text_or_key(tiny):
     with serve(tiny("llama"), "--api-key", "hunter2", "--speculate", 2) as server:
         refused = server.http.post(CHAT, headers={"x-api-key": "hunter3"})

@@ -13,6 +13,8 @@ from tokenloom.inspector import lens
 from tokenloom.options import Options
 from tokenloom.service.service import Service
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 SENTENCE = "The dog chased the ball because it was red, and then it ran far away over the hill " * 2 + "and"
 expect.set_options(timeout=120_000)

@@ -17,6 +17,8 @@ from schemathesis.core.control import SkipTest
 from serving import CHAT, TEXT, eventually, function, serve, user
 from tokenloom import limits
 
+pytestmark = pytest.mark.slow
+
 QUEUE, DEADLINE, SPARE_BYTES = 8, 20, 1 << 30
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
 

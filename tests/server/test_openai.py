@@ -8,6 +8,8 @@ import pytest
 
 from serving import CHAT, SMOL, TEXT, together, user
 
+pytestmark = pytest.mark.slow
+
 END_OF_TURN = "2"
 
 

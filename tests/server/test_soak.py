@@ -9,9 +9,12 @@ from collections import Counter
 from functools import partial
 
 import psutil
+import pytest
 
 from driving import random_tokens
 from serving import CHAT, SMOL, TEXT, Server, eventually, function, serve, together, user
+
+pytestmark = pytest.mark.slow
 
 SECONDS, CLIENTS = int(os.environ.get("SOAK_SECONDS", 20)), 64
 POINT = {"y": {"type": "integer", "minimum": 0, "maximum": 99}, "tag": {"enum": ["red", "grün"]}}

@@ -8,6 +8,8 @@ import pytest
 
 from serving import CHAT, TEXT, function, together, user
 
+pytestmark = pytest.mark.slow
+
 WORD = {"type": "string", "maxLength": 6}
 SMALL = {"type": "integer", "minimum": -5, "maximum": 99}
 PAIR = {"type": "object", "properties": {"b": SMALL, "a": {"type": "boolean"}}, "required": ["a"]}

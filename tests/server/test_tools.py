@@ -211,6 +211,7 @@ def test_results_sent_out_of_order_stand_in_the_order_of_their_calls(model):
     assert text.index("From b.") < text.index("From a.")
 
 
+@pytest.mark.slow
 def test_the_generation_prompt_can_be_left_off(server):
     tokens = server.ok("/tokenize", messages=user("Go."), add_generation_prompt=False)["tokens"]
     assert server.ok("/detokenize", tokens=tokens)["prompt"].endswith("Go.<|im_end|>\n")

@@ -10,6 +10,8 @@ import pytest
 
 from tokenloom_kernels.cpu.forms import FEATURES, choose_form
 
+pytestmark = pytest.mark.slow
+
 OPERATIONS = Path(__file__).with_name("test_operations.py")
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"

@@ -19,7 +19,7 @@ OTHER_LAYER = KVShape(3, 6)  # of an odd shape, which lies before the tested lay
 RAGGED = [(1, 1), (1, 32), (1, 33), (5, 257), (70, 70), (3, 600), (40, 290), (2, 256)]
 
 
-@pytest.fixture(scope="module", params=DTYPES)
+@pytest.fixture(scope="module", params=["bf16", pytest.param("fp16", marks=pytest.mark.slow), "fp32"])
 def kernels(request):
     kernels = CpuKernels(DTYPES[request.param], threads=3)
     yield kernels

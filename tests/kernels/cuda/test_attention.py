@@ -21,6 +21,8 @@ from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape
 from tokenloom_kernels.reference import ReferenceKernels
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 BLOCKS = 320
 MIXED = [(1, 290), (70, 70), (3, 65), (37, 150), (1, 1)]

@@ -15,6 +15,8 @@ pytest.importorskip("triton")
 
 from tokenloom_kernels.cuda import attention_plan
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
 

@@ -17,6 +17,8 @@ from tokenloom.options import Options
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.reference import ReferenceKernels
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"kv_cache_tokens": 256, "max_step_tokens": 32}
 LIGHT = (
     {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -20,6 +20,8 @@ from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec
 from tokenloom_weights.synthetic import spec_of
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = ReferenceKernels(DEVICE, torch.float32)
 ODD_LAYER = LayerSpec(
     AttentionSpec(heads=3, kv_heads=1, head_size=80, scale=0.1, window=40, head_norms=True),
