@@ -56,6 +56,12 @@ class RowSampling(NamedTuple):
     mask: bytes | None = None  # a bit for each token id that a grammar allows
 
 
+def known_row(token: int, logprobs: int | None) -> RowSampling:
+    """For a row whose token is given: its logit is lifted above all others, so it is chosen and scored."""
+    lift = LogitEdits(np.array([token], np.int32), np.ones(1, np.float32), np.full(1, 1e30, np.float32))
+    return RowSampling(logprobs=logprobs, edits=lift)
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     chunks: tuple[Chunk, ...]

@@ -9,10 +9,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from tokenloom.decoding.penalties import Penalties, has_edits
-from tokenloom.plan import Chunk, LogitEdits, RowSampling
+from tokenloom.plan import Chunk, RowSampling, known_row
 from tokenloom.request import Request, SequenceView
 
 # Under this, dividing by the temperature overflows, and the draw is greedy in all but name.
@@ -22,12 +20,6 @@ HIGHEST_TOP_K = 2**31 - 1
 
 def noise_key(request: Request, position: int) -> bytes:
     return hashlib.blake2b(b"%x %d %d" % (request.seed, request.choice, position), digest_size=8).digest()
-
-
-def known_row(token: int, logprobs: int | None) -> RowSampling:
-    """For a row whose token is given: its logit is lifted above all others, so it is chosen and scored."""
-    lift = LogitEdits(np.array([token], np.int32), np.ones(1, np.float32), np.full(1, 1e30, np.float32))
-    return RowSampling(logprobs=logprobs, edits=lift)
 
 
 class Sampler:

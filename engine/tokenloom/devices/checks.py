@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from tokenloom.errors import LoadError
 from tokenloom.model.runner import Runner
 from tokenloom.model.staging import sampling_arrays
 from tokenloom.model.weight_reader import rotary_table
-from tokenloom.plan import Chunk, LogitEdits, RowSampling
+from tokenloom.plan import Chunk, RowSampling, known_row
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import FLOAT, FORMATS, INT8, WeightFormat
 from tokenloom_kernels.interface import Kernels
@@ -100,7 +99,6 @@ class ExampleCalls:
     def sample(self) -> list[Tensor]:
         vocabulary = self.spec.vocab_size
         masks = [random.Random(seed).randbytes(4 * math.ceil(vocabulary / 32)) for seed in (1, 4)]
-        lift = LogitEdits(np.array([7], np.int32), np.ones(1, np.float32), np.full(1, 1e30, np.float32))
         rows = [
             RowSampling(),
             RowSampling(mask=masks[0]),
@@ -108,7 +106,7 @@ class ExampleCalls:
             RowSampling(temperature=0.7, top_k=5),
             RowSampling(temperature=1.5, top_p=0.5, mask=masks[1]),
             RowSampling(temperature=1, top_k=40, top_p=0.8, min_p=0.05),
-            RowSampling(edits=lift),
+            known_row(7, None),
         ]
         rows = [row._replace(noise_key=bytes([index] * 8)) for index, row in enumerate(rows)]
         settings: dict[str, Any] = {

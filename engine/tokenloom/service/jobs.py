@@ -22,7 +22,7 @@ from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
 from tokenloom.text.conversation import Rules
 from tokenloom.text.layout import Layout, layout_of
-from tokenloom.text.prompt.builder import Prompt, PromptBuilder, PromptSource
+from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
 from tokenloom.text.reply.cache_account import CacheAccount
 from tokenloom.text.reply.events import Delta
 from tokenloom.text.reply.parser import ReplyParser
@@ -96,8 +96,12 @@ class JobBuilder:
             seed = secrets.randbits(64) if params.seed is None else params.seed
             # The account will say how much of the prompt was cached, and why the rest wasn't.
             account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, tokenizer)
+            stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
+            end_tokens = frozenset() if params.ignore_eos else self.end_tokens
+            silent = end_tokens | self._unwritten_tokens(layout)
             for choice in range(params.n):
-                writer = self._writer(len(writers), prompt, layout, params, None if choice else account)
+                parser, own_account = ReplyParser(layout, stops), None if choice else account
+                writer = ReplyWriter(len(writers), tokenizer, parser, silent, prompt.drop_space, own_account)
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
@@ -105,7 +109,7 @@ class JobBuilder:
                     scope=scope,
                     seed=seed,
                     choice=choice,
-                    end_tokens=frozenset() if params.ignore_eos else self.end_tokens,
+                    end_tokens=end_tokens,
                     grammar=new_grammar() if new_grammar else None,
                     score_prompt=spec.score_prompt,
                     traced=spec.traced,
@@ -129,16 +133,10 @@ class JobBuilder:
             return replace(params, **unset, ignore_eos=False, logit_bias=bias)
         return replace(params, **unset)
 
-    def _writer(
-        self, index: int, prompt: Prompt, layout: Layout, params: SamplingParams, account: CacheAccount | None
-    ) -> ReplyWriter:
-        tokenizer, stops = self.prompts.tokenizer, params.stop_strings
-        # Special tokens stay out of the text, except for the tags that the parser is to look for.
+    def _unwritten_tokens(self, layout: Layout) -> set[int]:
+        """Special tokens stay out of the text, except for the tags that the parser is to look for."""
         tags = self.prompts.renderer.tags if layout.format or layout.thinking != "never" else ()
-        silent = frozenset(token for token, text in tokenizer.special.items() if text not in tags)
-        if not params.ignore_eos:
-            stops, silent = stops + prompt.stops, silent | self.end_tokens
-        return ReplyWriter(index, tokenizer, ReplyParser(layout, stops), silent, prompt.drop_space, account)
+        return {token for token, text in self.prompts.tokenizer.special.items() if text not in tags}
 
     @cached_property
     def _grammars(self) -> "Grammars":
