@@ -8,20 +8,18 @@ same whenever it is read.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """One sequence's share of a step: the tokens whose keys and values it computes."""
 
     tokens: tuple[int, ...]
     start: int  # the position of the first of them
-    blocks: tuple[int, ...]  # the sequence's block table: where in the KV pool its keys and values lie
+    blocks: Sequence[int]  # a copy of the sequence's block table: where in the pool its keys and values lie
     outputs: int  # how many of the last rows need logits: 0 in the middle of a prompt, and usually 1
     request_id: int = 0
     decoding: bool = False  # it continues a reply from its newest token, and reads no prompt
@@ -76,8 +74,7 @@ class SampledToken(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its log-probability
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkResult:
+class ChunkResult(NamedTuple):
     chunk: Chunk
     scored: tuple[SampledToken, ...]  # tokens of the prompt, with their log-probabilities
     sampled: tuple[SampledToken, ...]  # new tokens for the reply: the accepted guesses, and one more
@@ -90,9 +87,10 @@ def results_of(chunks: Sequence[Chunk], outputs: Sequence[SampledToken]) -> list
     A guess is accepted if the model sampled that same token itself. After a wrong guess, every later row
     of the chunk has seen a wrong token, so those rows are dropped.
     """
-    results, rows = [], iter(outputs)
+    results, rows, start = [], tuple(outputs), 0
     for chunk in chunks:
-        scored, sampled = tuple(islice(rows, chunk.scored)), tuple(islice(rows, chunk.outputs - chunk.scored))
+        own, start = rows[start : start + chunk.outputs], start + chunk.outputs
+        scored, sampled = own[: chunk.scored], own[chunk.scored :]
         accepted = 0
         while accepted < len(chunk.guesses) and chunk.guesses[accepted] == sampled[accepted].token:
             accepted += 1

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from tokenloom.params import SamplingParams
 from tokenloom.plan import SampledToken, StepRecord
@@ -44,7 +44,7 @@ class Request:
     traced: bool = False  # its outcome lists every step that it took part in
     prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
     # Called with each token as it is committed; True ends the reply there.
-    should_stop: Callable[[int], bool] = lambda token: False
+    should_stop: Callable[[int], bool] | None = None
     arrived: float = field(default_factory=time.perf_counter)
     id: int = field(default_factory=count().__next__, init=False)
 
@@ -60,7 +60,7 @@ class SequenceView(Protocol):
         """The prompt, and the reply so far."""
 
     @property
-    def blocks(self) -> list[int]: ...
+    def blocks(self) -> Sequence[int]: ...
 
     @property
     def tokens_left(self) -> int:
@@ -84,8 +84,7 @@ class Outcome:
     trace: tuple[StepRecord, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class TokenEvent:
+class TokenEvent(NamedTuple):
     """What one step did for one request. The last event has an outcome."""
 
     request: Request
@@ -93,6 +92,7 @@ class TokenEvent:
     outcome: Outcome | None = None
     cached_tokens: int = 0
     scored: tuple[SampledToken, ...] = ()  # the prompt's own tokens, with their log-probabilities
+    first: bool = False  # the reply begins with these tokens
 
     @classmethod
     def failed(cls, request: Request, error: str) -> "TokenEvent":

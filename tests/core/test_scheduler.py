@@ -5,7 +5,6 @@ attention would read. A wrong block, a stale one or a missed copy therefore fail
 """
 
 import random
-from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +15,7 @@ from tokenloom.core.scheduler import Scheduler
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.speculator import with_guesses
 from tokenloom.params import SamplingParams
-from tokenloom.plan import Chunk, SampledToken, results_of
+from tokenloom.plan import SampledToken, results_of
 from tokenloom.request import Request
 
 BLOCK = 4
@@ -159,7 +158,18 @@ def test_a_planned_step_stays_as_it_was_while_its_sequence_goes_on():
     loop.add(ask([1, 2, 0], 9))
     (chunk,) = loop.step()
     loop.finish()
-    assert replace(chunk, request_id=0) == Chunk((1, 2, 0), start=0, blocks=(0,), outputs=1)
+    assert (chunk.tokens, chunk.start, list(chunk.blocks), chunk.outputs) == ((1, 2, 0), 0, [0], 1)
+
+
+def test_the_newest_tokens_of_a_reply_are_found_while_it_runs_and_after_it_is_cancelled():
+    for cancelled in (False, True):
+        loop, first = Loop(), ask([1, 2, 0, 1, 2], 20)
+        loop.add(first)
+        for _ in range(3):
+            loop.step()
+        if cancelled:
+            loop.cancel(first)
+        assert loop.finish(ask([*first.prompt, *loop.replies[first]])) == [5 + 2]
 
 
 def test_reuse_goes_past_the_last_whole_block_but_spares_the_last_token():

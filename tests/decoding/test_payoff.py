@@ -6,7 +6,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tokenloom.decoding.drafter import Offer
-from tokenloom.decoding.payoff import MARGIN, OVERDRAFT, Candidate, DraftPayoff, select_guesses
+from tokenloom.decoding.payoff import (
+    MARGIN,
+    OVERDRAFT,
+    Candidate,
+    DraftPayoff,
+    least_paying_chance,
+    select_guesses,
+)
 
 
 class LinearCosts:
@@ -42,6 +49,15 @@ def test_guesses_are_taken_likeliest_first_for_as_long_as_they_raise_the_rate():
     assert select_guesses(offers, 2, LinearCosts(1, 0), 0).counts == {1: 3, 2: 2}
     assert select_guesses(offers, 2, LinearCosts(0, 1), 0).counts == {}
     assert select_guesses(offers, 2, LinearCosts(1, 0, most_rows=3), 0).counts == {1: 1}
+
+
+@given(st.integers(1, 40), st.floats(0.001, 1), st.lists(st.floats(0.001, 1), max_size=20))
+def test_no_guess_that_is_less_likely_than_the_least_paying_chance_is_ever_taken(rows, a_row, chances):
+    costs = LinearCosts(1, a_row)
+    least = least_paying_chance(rows, costs)
+    taken = select_guesses({key: offer(chance) for key, chance in enumerate(chances)}, rows, costs, 0).counts
+    assert all(chances[key] >= least for key in taken)
+    assert least == pytest.approx(a_row * rows / (1 + a_row * rows))
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed_unless_a_number_was_fixed():

@@ -6,8 +6,6 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from driving import new_engine, picks_of, random_tokens, request, run
@@ -15,7 +13,6 @@ from serving import CHAT, GPT2, SMOL, user
 from tokenloom import LLM, LoadError, SamplingParams
 from tokenloom.decoding import costs, draft_model, speculator
 from tokenloom.decoding.drafter import Offer
-from tokenloom.decoding.lookup import Repeats
 
 SETTINGS = [
     {"temperature": 0},
@@ -30,7 +27,10 @@ class Scripted:
     def __init__(self, replies, right):
         self.replies, self.right = replies, right
 
-    def offer(self, sequence, most):
+    def read_ahead(self, sequence):
+        return 1.0
+
+    def offer(self, sequence, most, least_chance):
         ahead = self.replies[sequence.request][sequence.generated :]
         tokens = [pick.token + (at >= self.right) for at, pick in enumerate(ahead)]
         return Offer(
@@ -60,15 +60,15 @@ def use_a_scripted_clock(monkeypatch, engine, free_rows):
     clock = SimpleNamespace(now=0.0)
 
     def timed(runner, seconds):
-        def run(step, real_run=runner.run):
-            clock.now += seconds(step)
-            return real_run(step)
+        def forward(chunks, real_forward=runner.forward):
+            clock.now += seconds(chunks)
+            return real_forward(chunks)
 
-        monkeypatch.setattr(runner, "run", run)
+        monkeypatch.setattr(runner, "forward", forward)
 
-    timed(engine.runner, lambda step: max(len(step.sampling), free_rows))
+    timed(engine.runner, lambda chunks: max(sum(chunk.outputs for chunk in chunks), free_rows))
     if model := engine.speculator.model:
-        timed(model.runner, lambda step: 0.01)
+        timed(model.runner, lambda chunks: 0.01)
         model.costs.record(1, 0.01)
     for module in (speculator, draft_model):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
@@ -178,7 +178,8 @@ def test_auto_stops_guessing_when_rows_are_dear_and_comes_back(tiny, monkeypatch
     engine = new_engine(tiny("llama"))
     use_a_scripted_clock(monkeypatch, engine, free_rows=6)
     offer = SimpleNamespace(
-        offer=lambda sequence, most: Offer("x", [1] * most, [0.5**n for n in range(1, most + 1)])
+        read_ahead=lambda sequence: 0.5,
+        offer=lambda sequence, most, least: Offer("x", [1] * most, [0.5**n for n in range(1, most + 1)]),
     )
     engine.speculator.drafters = [offer]
 
@@ -191,14 +192,15 @@ def test_auto_stops_guessing_when_rows_are_dear_and_comes_back(tiny, monkeypatch
     assert guesses_a_token(1) > 2
 
 
-@given(st.lists(st.integers(0, 2), max_size=40))
-def test_the_longest_repeated_suffix_is_found(tokens):
-    repeats, text = Repeats(), ""
-    for token in tokens:
-        repeats.append(token)
-        text += str(token)
-        length = max(n for n in range(len(text)) if text[len(text) - n :] in text[:-1])
-        assert repeats.longest() == (length, text.find(text[len(text) - length :]) + length)
+def test_a_drafter_is_not_asked_for_guesses_that_could_not_pay(tiny, monkeypatch):
+    engine = new_engine(tiny("llama"))
+    use_a_scripted_clock(monkeypatch, engine, free_rows=6)
+    drafter = Mock(read_ahead=lambda sequence: 0.3, offer=Mock(return_value=Offer("x", [1], [0.3])))
+    engine.speculator.drafters = [drafter]
+    run(engine, *(request([5 + n], 50) for n in range(32)))
+    drafter.offer.assert_not_called()
+    ((_, alone),) = run(engine, request([5], 50))
+    assert alone.drafted > 40
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from sampling_settings import SETTINGS, settings
-from tokenloom_kernels.cpu import sampling
+from tokenloom_kernels.cpu import sampling, scoring
 from tokenloom_kernels.interface import NO_TOKEN
 from tokenloom_kernels.noise import NOISE_SPAN, UNIFORM_BITS
 from tokenloom_kernels.reference import ReferenceKernels
@@ -55,4 +55,4 @@ def test_the_noise_is_finite_and_within_its_span_at_both_ends():
 def test_the_cpu_scores_as_the_reference_does(count):
     logits = torch.randn(6, 999, generator=torch.Generator().manual_seed(0)).mul(4).round()  # many ties
     tokens = torch.tensor([0, 998, 5, 5, 17, NO_TOKEN], dtype=torch.int32)
-    assert_close(sampling.score(logits, tokens, count), REFERENCE.score(logits, tokens, count))
+    assert_close(scoring.score(logits, tokens, count), REFERENCE.score(logits, tokens, count))

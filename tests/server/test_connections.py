@@ -43,7 +43,7 @@ def test_a_hang_up_cancels_the_request_and_frees_its_blocks(service, server, str
 def test_a_waiting_stream_gets_its_headers_and_comments(service, server, monkeypatch):
     released, step = threading.Event(), engine_of(service).step
     monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(engine_of(service), "step", lambda: released.wait() and step())
+    monkeypatch.setattr(engine_of(service), "step", lambda send: released.wait() and step(send))
     with server.http.stream(
         "POST", TEXT, json={"prompt": "Hello", "max_tokens": 1, "stream": True}
     ) as response:

@@ -23,11 +23,11 @@ def fail(*arguments):
 
 
 def in_the_model(service, job, monkeypatch):
-    run = engine_of(service).runner.run
+    forward = engine_of(service).runner.forward
     monkeypatch.setattr(
         engine_of(service).runner,
-        "run",
-        lambda step: fail() if any(CURSED in chunk.tokens for chunk in step.chunks) else run(step),
+        "forward",
+        lambda chunks: fail() if any(CURSED in chunk.tokens for chunk in chunks) else forward(chunks),
     )
 
 
@@ -37,16 +37,22 @@ def as_nan(service, job, monkeypatch):
 
 
 def in_the_stop_check(service, job, monkeypatch):
-    list(job.writers.values())[1]._parser.feed = fail
+    list(job.writers)[1].should_stop.__self__.parser.feed = fail
+
+
+def in_the_parser(service, job, monkeypatch):
+    list(job.writers.values())[1]._text.parser.feed = fail
 
 
 def in_the_reply(service, job, monkeypatch):
     list(job.writers.values())[1]._token = fail
 
 
-@pytest.mark.parametrize("fault", [in_the_model, as_nan, in_the_stop_check, in_the_reply])
+@pytest.mark.parametrize("fault", [in_the_model, as_nan, in_the_stop_check, in_the_parser, in_the_reply])
 def test_a_fault_fails_its_own_request_and_no_other_in_the_batch(tiny, monkeypatch, fault):
-    params = SamplingParams(max_tokens=20, seed=1, logprobs=0, ignore_eos=True, logit_bias={CURSED: -100})
+    params = SamplingParams(
+        max_tokens=20, seed=1, logprobs=0, ignore_eos=True, logit_bias={CURSED: -100}, stop="never said"
+    )
     with closing(Service(tiny("llama", tie_word_embeddings=False), Options(device="cpu"))) as service:
 
         def run(fault):
@@ -84,8 +90,8 @@ LONG = {"prompt": "Hi", "max_tokens": 3000, "ignore_eos": True, "stream": True, 
     ("sabotage", "words"),
     [
         ("Scheduler.plan = lambda self: 1 / 0", "engine has failed"),
-        ("Runner.run = lambda *_: time.sleep(10**6)", "hung for 1 s"),
-        ("Runner.run = Runner.check_device = lambda *_: 1 / 0", "engine has failed"),
+        ("Runner.forward = lambda *_: time.sleep(10**6)", "hung for 1 s"),
+        ("Runner.forward = Runner.check_device = lambda *_: 1 / 0", "engine has failed"),
     ],
 )
 @pytest.mark.slow

@@ -6,6 +6,7 @@ eviction takes a tail before the blocks that lead to it.
 """
 
 import time
+from array import array
 from dataclasses import dataclass, field
 
 from tokenloom.cache.disk import DiskTier
@@ -19,7 +20,7 @@ READY_BYTES = 96 << 20
 class BlockTable:
     scope: bytes
     keys: list[bytes]  # keys[i] stands for all the text before block i; they outlive a preemption
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # as the device reads them
     published: int = 0  # tokens that the index knows of
     private: bool = False  # its scope was erased while it ran, so it leaves nothing behind
 
@@ -71,7 +72,7 @@ class PagedCache:
         """Fills an empty table for `tokens`, which must fit, and says how many of them it already holds."""
         for block in match.shared:
             self.pool.share(block)
-        table.blocks = list(match.shared)
+        table.blocks = array("i", match.shared)
         table.published = len(match.shared) * self.block_size
         self.grow(table, len(tokens))
         if match.partial is not None:  # growing may have evicted it, but nothing has overwritten it
@@ -80,15 +81,17 @@ class PagedCache:
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing and says False."""
+        if length <= len(table.blocks) * self.block_size:
+            return True
         missing = self._blocks_for(length) - len(table.blocks)
         if missing > self.pool.available:
             return False
-        table.blocks += [self._take() for _ in range(missing)]
+        table.blocks.extend(self._take() for _ in range(missing))
         return True
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
         """Offers the first `computed` tokens to others. A partial block is offered as far as it goes."""
-        if not self.reuse or table.private:
+        if not self.reuse or table.private or computed == table.published:
             return
         size = self.block_size
         for index in range(table.published // size, self._blocks_for(computed)):
@@ -113,7 +116,7 @@ class PagedCache:
         for block in reversed(table.blocks):
             self._drop_if_covered(block)
             self.pool.release(block, keep=block in self.index.entries)
-        table.blocks, table.published = [], 0
+        table.blocks, table.published = array("i"), 0
 
     def prepare_block(self) -> bool:
         """For idle moments: spares the next prompt a fresh block's page faults. False if enough are ready."""

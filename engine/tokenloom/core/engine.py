@@ -1,8 +1,11 @@
 """The inner loop. Each step runs the model once, for all the requests that are in the batch together.
 
-The scheduler plans which tokens to compute. The sampler gives the settings for each row of logits, and the
-runner runs the model and samples with them. Then the scheduler commits the new tokens, which are what the
-next step computes. `thread.py` calls `step` while there is work.
+The scheduler plans which tokens to compute, and the runner runs the model on them. The sampler gives the
+settings for each row of logits, and the runner samples with those. Then the scheduler commits the new tokens,
+which are what the next step computes. `thread.py` calls `step` while there is work.
+
+A GPU stands idle from `fetch` to the next `forward`. So whatever needn't lie in that gap is done between
+`forward` and `fetch`, while the GPU is at work.
 
 The speculator can be passed over on a first reading. It may add guesses at the next tokens, so that one step
 makes several, and it never changes which tokens are made.
@@ -10,6 +13,7 @@ makes several, and it never changes which tokens are made.
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tokenloom.core.scheduler import Scheduler
@@ -17,7 +21,7 @@ from tokenloom.core.step_log import StepLog
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
 from tokenloom.model.runner import Runner
-from tokenloom.plan import Chunk, ChunkResult, Step, results_of
+from tokenloom.plan import Chunk, ChunkResult, results_of
 from tokenloom.request import TokenEvent
 
 log = logging.getLogger(__name__)
@@ -31,12 +35,13 @@ class Engine:
     runner: Runner
     step_log: StepLog = field(default_factory=StepLog)  # for the inspector
 
-    def step(self) -> list[TokenEvent]:
+    def step(self, send_replies: Callable[[], None] = lambda: None) -> list[TokenEvent]:
+        """`send_replies` wakes other threads, so it is called just when this one is about to wait."""
         began = time.perf_counter()
         planned, sequences = self.scheduler.plan(), self.scheduler.running
         try:
             chunks = self.speculator.add_guesses(planned, sequences, self.scheduler.reserve)
-            results = self._run(chunks)
+            results = self._run(chunks, send_replies)
             self.speculator.learn(results, sequences)
         except Exception:
             log.exception("A step failed, so its requests are run one by one")
@@ -44,9 +49,16 @@ class Engine:
         self.step_log.record(results, sequences, began)
         return self.scheduler.commit(results)
 
-    def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        step = Step(tuple(chunks), self.sampler.settings(chunks, self.scheduler.running))
-        return results_of(chunks, self.runner.run(step))
+    def _run(self, chunks: list[Chunk], send_replies: Callable[[], None] = lambda: None) -> list[ChunkResult]:
+        runner, sequences = self.runner, self.scheduler.running
+        if not runner.queues_work:
+            send_replies()  # on a CPU, the wait is inside `forward`
+        logits = runner.forward(chunks)
+        picks = runner.sample(logits, self.sampler.settings(chunks, sequences))
+        self.speculator.read_ahead(chunks, sequences)
+        if runner.queues_work:
+            send_replies()
+        return results_of(chunks, picks.fetch())
 
     def _step_alone(self, chunk: Chunk) -> list[TokenEvent]:
         """Nothing was committed, and writing the same keys and values again does no harm."""

@@ -83,10 +83,14 @@ class Scheduler:
                 message = (request.grammar and request.grammar.error) or NO_TOKEN_MESSAGE
                 events += self.finish(request.id, "error", message)
                 continue
-            self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
+            # A reply's last block changes with every token. It can wait until it is full, or is looked for.
+            size = self.cache.block_size
+            if not result.chunk.decoding or sequence.computed // size > sequence.table.published // size:
+                self._publish(sequence)
             if new_tokens or result.scored:
                 outcome = self._end(sequence, reason) if reason else None
-                events.append(TokenEvent(request, new_tokens, outcome, sequence.cached_tokens, result.scored))
+                cached, first = sequence.cached_tokens, sequence.generated == len(new_tokens)
+                events.append(TokenEvent(request, new_tokens, outcome, cached, result.scored, first))
         return events
 
     def finish(self, request_id: int, reason: FinishReason, error: str | None = None) -> list[TokenEvent]:
@@ -107,8 +111,13 @@ class Scheduler:
     def _end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> Outcome:
         request_id = sequence.request.id
         del (self.running if request_id in self.running else self.waiting)[request_id]
+        if reason != "error":  # its newest keys and values may not be finite
+            self._publish(sequence)
         self.cache.release(sequence.table)
         return sequence.outcome(reason, error)
+
+    def _publish(self, sequence: Sequence) -> None:
+        self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
 
     def _make_room(self) -> None:
         """Gives every running sequence blocks for its tokens. A full pool preempts the newest."""
@@ -116,6 +125,7 @@ class Scheduler:
             while request_id in self.running and not self.cache.grow(sequence.table, len(sequence.tokens)):
                 newest_id, newest = self.running.popitem()
                 # Its blocks stay cached until they are needed, so it seldom starts from nothing.
+                self._publish(newest)
                 self.cache.release(newest.table)
                 newest.computed = 0
                 self.waiting = {newest_id: newest, **self.waiting}
@@ -132,6 +142,8 @@ class Scheduler:
             )
             if len(self.running) == self.max_running or tokens_ahead >= self.step_tokens:
                 break
+            for other in self.running.values():
+                self._publish(other)
             # The cache holds no logits, so it can stand in only for the tokens before the first output.
             table, tokens, reusable = sequence.table, sequence.tokens, sequence.first_output
             match = self.cache.match(table, tokens, reusable)

@@ -1,6 +1,7 @@
 """A request's state while the engine works on it."""
 
 import time
+from array import array
 from dataclasses import dataclass, field
 
 from tokenloom.cache.paged import BlockTable
@@ -23,7 +24,7 @@ class Sequence:
     trace: list[StepRecord] = field(default_factory=list)
 
     @property
-    def blocks(self) -> list[int]:
+    def blocks(self) -> "array[int]":
         return self.table.blocks
 
     @property
@@ -53,7 +54,7 @@ class Sequence:
         return Chunk(
             tokens=tuple(self.tokens[self.computed : stop]),
             start=self.computed,
-            blocks=tuple(self.blocks),
+            blocks=self.table.blocks[:],
             outputs=outputs,
             request_id=self.request.id,
             decoding=self.pending == 1 and self.generated > 0,
@@ -79,7 +80,8 @@ class Sequence:
         """Commits a token, and says whether the reply ends with it."""
         self.tokens.append(token)
         self.first_token = self.first_token or time.perf_counter()
-        if self.request.should_stop(token) or token in self.request.end_tokens:
+        request = self.request
+        if (request.should_stop and request.should_stop(token)) or token in request.end_tokens:
             return "stop"
         return "length" if self.tokens_left <= 0 else None
 

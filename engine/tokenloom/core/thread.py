@@ -1,4 +1,4 @@
-"""One thread owns the engine. Others hand it requests, and it calls them back with events.
+"""One thread owns the engine. Others hand it requests, and hear of their tokens through its outbox.
 
 A fault in one request is dealt with in the step. Whatever gets past that, or a step that never ends,
 leaves the engine in no known state: everybody who waits is then told, and nothing more is accepted.
@@ -7,17 +7,17 @@ leaves the engine in no known state: everybody who waits is then told, and nothi
 import logging
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
 from tokenloom.core.engine import Engine
+from tokenloom.core.outbox import Courier, Listener, Outbox
 from tokenloom.errors import GenerationError, OverloadError
 from tokenloom.request import Request, TokenEvent
 
 T = TypeVar("T")
-Listener = Callable[[TokenEvent], None]
 # The watchdog ticks so often in one time limit. It counts ticks, so a paused process doesn't look hung.
 TICKS = 10
 CLOSED = "The engine has been closed. Make a new LLM."
@@ -31,7 +31,7 @@ class EngineThread:
         self._engine: Engine | None = engine
         self.failure: str | None = None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None is "stop"
-        self._listeners: dict[Request, Listener] = {}
+        self._outbox = Outbox(self.cancel, self._fail)
         self._calls: set[Future] = set()
         self._lock = threading.RLock()  # so that every request gets one last event, from one thread
         self._refusal: str | None = None
@@ -48,18 +48,20 @@ class EngineThread:
             raise GenerationError(CLOSED)
         return self._engine
 
-    def submit(self, requests: Collection[Request], listener: Listener) -> None:
-        """The listener is called on the engine's thread, and must return at once."""
+    def submit(
+        self, requests: Collection[Request], listener: Listener, courier: Courier | None = None
+    ) -> None:
+        """Without a courier, the listener runs on a thread that all share, so it must return at once."""
 
         def add() -> None:
             for request in requests:
                 self.engine.scheduler.add(request)
 
         with self._lock:
-            if len(self._listeners) + len(requests) > self.max_queue:
+            if len(self._outbox.addresses) + len(requests) > self.max_queue:
                 raise OverloadError(self.max_queue)
             self._post(add)
-            self._listeners |= dict.fromkeys(requests, listener)
+            self._outbox.expect(requests, listener, courier)
 
     def call(self, work: Callable[[], T]) -> T:
         """Runs `work` between two steps, and waits for it."""
@@ -82,7 +84,7 @@ class EngineThread:
     def cancel(self, requests: Iterable[Request]) -> None:
         def finish() -> None:
             scheduler = self.engine.scheduler
-            self._deliver([event for each in requests for event in scheduler.finish(each.id, "cancelled")])
+            self._send([event for each in requests for event in scheduler.finish(each.id, "cancelled")])
 
         self._inbox.put(finish)
 
@@ -104,19 +106,29 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._read_inbox():
-                self._deliver(self.engine.step())
+                self._keep(self.engine.step(self._send))
             self._end(CLOSED)
         except BaseException as error:
-            log.exception("The engine has failed")
-            self._end(
-                f"The engine has failed with {type(error).__name__}. See its log, and start it again.", True
-            )
+            self._fail(error)
+
+    def _keep(self, events: list[TokenEvent]) -> None:
+        """Events wait until the next step is under way, unless a reply begins or ends with one."""
+        with self._lock:
+            self._outbox.add(events)
+            if any(event.first or event.outcome for event in events):
+                self._outbox.send()
+
+    def _send(self, events: Sequence[TokenEvent] = ()) -> None:
+        with self._lock:
+            self._outbox.add(events)
+            self._outbox.send()
 
     def _read_inbox(self) -> bool:
         """Does what has been posted, and sleeps while there is nothing to compute. False means stop."""
         posted = self._inbox.qsize()  # and no more, or a stream of calls would stall the steps
         while (posted := posted - 1) >= 0 or not self.engine.scheduler.busy:
             self._ticks = -1
+            self._send()  # what was posted may take long
             while self._inbox.empty() and self.engine.scheduler.cache.prepare_block():
                 pass
             job, self._ticks = self._inbox.get(), 0
@@ -135,26 +147,18 @@ class EngineThread:
                     True,
                 )
 
+    def _fail(self, error: BaseException) -> None:
+        log.error("The engine has failed", exc_info=error)
+        self._end(
+            f"The engine has failed with {type(error).__name__}. See its log, and start it again.", True
+        )
+
     def _end(self, message: str, failed: bool = False) -> None:
         with self._lock:
             if not self._refusal:
                 self._refusal, self.failure = message, message if failed else None
-                self._deliver([TokenEvent.failed(each, message) for each in self._listeners])
+                self._send([TokenEvent.failed(each, message) for each in self._outbox.addresses])
+                self._outbox.close()
                 for future in [future for future in list(self._calls) if not future.done()]:
                     future.set_exception(GenerationError(message))
         self._ended.set()
-
-    def _deliver(self, events: list[TokenEvent]) -> None:
-        with self._lock:
-            for event in events:
-                if listener := self._listeners.get(event.request):
-                    try:
-                        listener(event)
-                    except Exception as error:
-                        log.exception("A reply could not be written")
-                        self.cancel([event.request])
-                        message = f"The reply failed with {type(error).__name__}."
-                        event = TokenEvent.failed(event.request, message)
-                        listener(event)
-                    if event.outcome:
-                        del self._listeners[event.request]

@@ -64,7 +64,7 @@ class DraftModel:
             if not tokens:
                 continue
             caught_up = len(tokens) == len(unread)
-            chunks.append(Chunk(tokens, start, tuple(sequence.blocks), int(caught_up), sequence.request.id))
+            chunks.append(Chunk(tokens, start, sequence.blocks[:], int(caught_up), sequence.request.id))
             room -= len(tokens)
             if caught_up:
                 rows.append(self._sampler.row(sequence, tuple(offer.tokens))._replace(logprobs=0))

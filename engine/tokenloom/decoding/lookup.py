@@ -1,99 +1,110 @@
 """Guesses that the text goes on as it did the first time that it ended this way.
 
-Agents copy and edit what they have just read, so this drafter needs no model. A suffix automaton finds
-the longest end of the text that also stands earlier in it, at constant amortised cost a token.
+Agents copy and edit what they have just read, so this drafter needs no model. It needs no index either.
+While the reply follows a match, each token costs one comparison. When it departs, the text is searched
+again, and since that is kept as bytes, the search is one quick pass of `bytes.find`.
 """
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from tokenloom.decoding.drafter import Odds, Offer
+import numpy as np
+
+from tokenloom.decoding.drafter import NO_OFFER, Odds, Offer
 from tokenloom.request import Request, SequenceView
 
 # Matches of up to each length are one kind of guess, and so often right before anything is known.
 LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 PRIORS = (0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
-READ_A_STEP = 2048  # tokens, so that a long prompt never stalls a step
-BREAK = -1  # between the prediction and the prompt; it matches nothing
+LONGEST_SOUGHT = 64  # a search takes the first match of this length, and looks for no longer one
 LEAD_IN = 8  # the prompt's last tokens are put before the prediction, so that it matches from the start
+# A token is spelt in three bytes of seven bits. Only the first has its top bit set, so a match can't
+# begin in the middle of a token.
+WIDTH = 3
+BREAK = 2**21 - 1  # between the prediction and the prompt; no vocabulary reaches it, so it matches nothing
+
+
+def spelling(token: int) -> bytes:
+    return bytes((0x80 | token >> 14, token >> 7 & 0x7F, token & 0x7F))
+
+
+def spellings(tokens: Sequence[int]) -> bytes:
+    """`spelling` for a whole prompt at once."""
+    ids = np.array(tokens, np.int32)
+    return np.stack([0x80 | ids >> 14, ids >> 7 & 0x7F, ids & 0x7F], axis=1).astype(np.uint8).tobytes()
 
 
 class Repeats:
-    """A state is a set of substrings that end at the same places. Its link holds their next suffix."""
+    """A text, and the longest end of it that stands earlier too."""
 
-    def __init__(self) -> None:
-        self.text: list[int] = []
-        self._next: list[dict[int, int]] = [{}]
-        self._link, self._longest, self._first_end = [-1], [0], [0]
-        self._whole = 0
-
-    def longest(self) -> tuple[int, int]:
-        """The length of the longest suffix that stands earlier too, and where that first ends."""
-        state = max(self._link[self._whole], 0)
-        return self._longest[state], self._first_end[state]
+    def __init__(self, text: list[int]) -> None:
+        self.text, self._spelt = text, bytearray(spellings(text))
+        self.length = self.end = 0  # of that match, and where it first ends
+        self._search()
 
     def append(self, token: int) -> None:
-        edges, link, longest = self._next, self._link, self._longest
+        follows = self.length and self.text[self.end] == token
         self.text.append(token)
-        state = self._whole
-        whole = self._whole = self._add({}, 0, len(self.text), len(self.text))
-        while state >= 0 and token not in edges[state]:
-            edges[state][token] = whole
-            state = link[state]
-        if state < 0:
-            return
-        old = link[whole] = edges[state][token]
-        if longest[old] > longest[state] + 1:  # only its shorter substrings end here too: split it
-            short = self._add(dict(edges[old]), link[old], longest[state] + 1, self._first_end[old])
-            link[old] = link[whole] = short
-            while state >= 0 and edges[state][token] == old:
-                edges[state][token] = short
-                state = link[state]
+        self._spelt += spelling(token)
+        if follows:
+            self.length, self.end = self.length + 1, self.end + 1
+        else:
+            self._search()
 
-    def _add(self, edges: dict[int, int], link: int, longest: int, first_end: int) -> int:
-        self._next.append(edges)
-        self._link.append(link)
-        self._longest.append(longest)
-        self._first_end.append(first_end)
-        return len(self._link) - 1
+    def _search(self) -> None:
+        """A longer match can't end before a shorter one does, so each try goes on from the last."""
+        spelt, start = self._spelt, 0
+        self.length = self.end = 0
+        for length in range(1, min(len(self.text), LONGEST_SOUGHT + 1)):
+            found = spelt.find(spelt[-length * WIDTH :], start, -WIDTH)
+            if found < 0:
+                break
+            self.length, self.end, start = length, found // WIDTH + length, max(found - WIDTH, 0)
 
 
 class Source:
     """One request's text, and how well it has predicted itself."""
 
     def __init__(self, request: Request) -> None:
-        self.repeats, self.odds = Repeats(), Odds(PRIORS, memory=0.95)
-        prediction = request.prediction
-        self._before = [*request.prompt[-LEAD_IN:], *prediction, BREAK] if prediction else []
-        self._reply_start = len(self._before) + len(request.prompt)
+        prompt, prediction = request.prompt, request.prediction
+        before = [*prompt[-LEAD_IN:], *prediction, BREAK] if prediction else []
+        self.repeats, self.odds = Repeats(before + prompt), Odds(PRIORS, memory=0.95)
+        self._before = len(before)
 
-    def read(self, tokens: list[int]) -> bool:
-        """Whether it has now read all of them."""
-        repeats, text, skip = self.repeats, self.repeats.text, len(self._before)
-        for at in range(len(text), min(len(text) + READ_A_STEP, skip + len(tokens))):
-            token = self._before[at] if at < skip else tokens[at - skip]
-            if at >= self._reply_start:  # what would have been guessed is known, whether or not it was
-                length, end = repeats.longest()
-                if length:
-                    self.odds.record(bisect_left(LENGTHS, length), text[end] == token)
+    def read(self, tokens: list[int]) -> None:
+        repeats = self.repeats
+        for token in tokens[len(repeats.text) - self._before :]:
+            if repeats.length:  # what would have been guessed is known, whether or not it was
+                self.odds.record(bisect_left(LENGTHS, repeats.length), repeats.text[repeats.end] == token)
             repeats.append(token)
-        return len(text) == skip + len(tokens)
 
 
 class LookupDrafter:
     def __init__(self) -> None:
         self._sources: WeakKeyDictionary[Request, Source] = WeakKeyDictionary()
 
-    def offer(self, sequence: SequenceView, most: int) -> Offer:
-        if (source := self._sources.get(sequence.request)) is None:
-            source = self._sources[sequence.request] = Source(sequence.request)
-        offer, text, chance = Offer("lookup", [], []), source.repeats.text, 1.0
-        length, end = source.repeats.longest() if source.read(sequence.tokens) else (0, 0)
+    def read_ahead(self, sequence: SequenceView) -> float:
+        source = self._source(sequence)
+        # One more token can make the match no more than one longer.
+        return source.odds.best_up_to(bisect_left(LENGTHS, source.repeats.length + 1))
+
+    def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:
+        source = self._source(sequence)
+        text, length, end = source.repeats.text, source.repeats.length, source.repeats.end
+        tokens, chances, chance = [], [], 1.0
         for index in range(most if length else 0):
             token = text[end + index % (len(text) - end)]  # a match that reaches the end is a loop
-            if token == BREAK:
-                break
             chance *= source.odds[bisect_left(LENGTHS, length + index)]
-            offer.tokens.append(token)
-            offer.chances.append(chance)
-        return offer
+            if token == BREAK or chance < least_chance:
+                break
+            tokens.append(token)
+            chances.append(chance)
+        return Offer("lookup", tokens, chances) if tokens else NO_OFFER
+
+    def _source(self, sequence: SequenceView) -> Source:
+        """Having read all of the sequence's tokens."""
+        if (source := self._sources.get(sequence.request)) is None:
+            source = self._sources[sequence.request] = Source(sequence.request)
+        source.read(sequence.tokens)
+        return source

@@ -44,6 +44,13 @@ def select_guesses(
     return Selection(Counter(request_id for _, request_id in guesses[:best]), tokens[best], seconds[best])
 
 
+def least_paying_chance(rows: int, costs: Costs) -> float:
+    """A guess that is less likely than this brings fewer tokens than its row's time would without it."""
+    seconds = costs.seconds(slice(rows, None))  # with no guess, with one, with two...
+    cheapest_row = ((seconds[1:] - seconds[0]) / np.arange(1, len(seconds))).min(initial=np.inf)
+    return float(cheapest_row * rows / seconds[0])
+
+
 class Candidate(NamedTuple):
     """A sequence that the draft model's next pass could guess for."""
 

@@ -2,17 +2,20 @@
 
 The target computes a row for each guess and samples its own token there as ever. A guess is accepted when
 it is that token, and then the next row is good too. So guesses change the speed and never the reply.
+
+Guesses are made in the gap between two steps, when the device is idle. So `read_ahead` finds out during the
+step before how likely a guess must be to pay, and which sequences stand no chance of one.
 """
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.draft_model import DraftModel
-from tokenloom.decoding.drafter import Drafter, Offer
-from tokenloom.decoding.payoff import Candidate, DraftPayoff, select_guesses
+from tokenloom.decoding.drafter import NO_OFFER, Drafter, Offer
+from tokenloom.decoding.payoff import Candidate, DraftPayoff, least_paying_chance, select_guesses
 from tokenloom.options import MOST_GUESSES
 from tokenloom.plan import Chunk, ChunkResult
 from tokenloom.request import SequenceView
@@ -40,22 +43,38 @@ class Speculator:
         self.costs = Costs(most_rows)
         self._payoff = DraftPayoff(self.costs, model.costs, model.relative_size) if model else None
         self._last_batch: list[int] = []
+        self._least_chance = 0.0  # of a guess that would pay in a step like the last
+        self._hopeless: set[int] = set()  # ids of the requests for which no free drafter could reach that
         self._run_began = self._drafting_seconds = 0.0
 
+    def read_ahead(self, chunks: list[Chunk], sequences: Sequences) -> None:
+        """Gets ready for the next step's guesses, while these chunks are computed."""
+        self._least_chance, self._hopeless = 0.0, set()
+        if not self._has_room(chunks):
+            return
+        if not self.fixed:
+            self._least_chance = least_paying_chance(len(chunks), self.costs)
+        for chunk in chunks:
+            sequence = sequences[chunk.request_id]
+            if sequence.request.params.speculate:
+                best = max([drafter.read_ahead(sequence) for drafter in self.drafters], default=0.0)
+                if best < self._least_chance and not chunk.guesses:  # with guesses, more tokens may come
+                    self._hopeless.add(chunk.request_id)
+
     def add_guesses(self, chunks: list[Chunk], sequences: Sequences, reserve: Reserve) -> list[Chunk]:
-        self._drafting_seconds = 0.0
+        self._drafting_seconds, offers = 0.0, {}
         if self.model:
             self.model.begin_step()
-        if self._applies_to(chunks) and len(chunks) < self.costs.most_rows:
+        if self._has_room(chunks) and self._applies_to(chunks):
             offers = self._gather_offers([sequences[chunk.request_id] for chunk in chunks], reserve)
-            if offers:
-                spent, take_all = self._drafting_seconds, bool(self.fixed)
-                counts = select_guesses(offers, len(chunks), self.costs, spent, take_all).counts
-                in_order = [chunk.request_id for chunk in chunks if chunk.request_id in counts]
-                chosen = {key: offers[key].first(reserve(key, counts[key])) for key in in_order}
-                chunks = [with_guesses(chunk, chosen, sequences) for chunk in chunks]
-        self._run_began = time.perf_counter()
-        return chunks
+        self._run_began = time.perf_counter()  # what the host does for each guess is part of its cost
+        if not offers:
+            return chunks
+        spent, take_all = self._drafting_seconds, bool(self.fixed)
+        counts = select_guesses(offers, len(chunks), self.costs, spent, take_all).counts
+        in_order = [chunk.request_id for chunk in chunks if chunk.request_id in counts]
+        chosen = {key: offers[key].first(reserve(key, counts[key])) for key in in_order}
+        return [with_guesses(chunk, chosen, sequences) for chunk in chunks]
 
     def learn(self, results: list[ChunkResult], sequences: Sequences) -> None:
         """Notes how the guesses fared and what the step cost. It has run, and is yet to be committed."""
@@ -82,25 +101,35 @@ class Speculator:
         """Nothing is guessed in a step that reads a prompt, so that no first token waits for it."""
         return bool(self.drafters or self.model) and all(chunk.decoding for chunk in chunks)
 
+    def _has_room(self, chunks: list[Chunk]) -> bool:
+        return bool(self.drafters or self.model) and len(chunks) < self.costs.most_rows
+
     def _most_guesses(self, sequence: SequenceView) -> int:
         """The reply's last token needs no row, so it is never guessed."""
         wanted = (self.fixed or MOST_GUESSES) if sequence.request.params.speculate else 0
         return min(wanted, sequence.tokens_left - 1)
 
     def _gather_offers(self, batch: list[SequenceView], reserve: Reserve) -> Offers:
-        open_to_guesses = [sequence for sequence in batch if self._most_guesses(sequence)]
-        offers = {sequence.request.id: self._best_free_offer(sequence) for sequence in open_to_guesses}
-        if offers and self.model and (self.fixed or self.costs.known):
+        hopeful = [sequence for sequence in batch if sequence.request.id not in self._hopeless]
+        free = ((sequence.request.id, self._best_free_offer(sequence)) for sequence in hopeful)
+        offers = {request_id: offer for request_id, offer in free if offer.tokens}
+        if self.model and (self.fixed or self.costs.known):
             began = time.perf_counter()
-            offers |= self._draft(self.model, open_to_guesses, offers, len(batch), reserve)
+            offers |= self._draft(
+                self.model, list(filter(self._most_guesses, batch)), offers, len(batch), reserve
+            )
             self._drafting_seconds = time.perf_counter() - began
-        return {request_id: offer for request_id, offer in offers.items() if offer.tokens}
+        return offers
 
     def _best_free_offer(self, sequence: SequenceView) -> Offer:
-        offers = [drafter.offer(sequence, self._most_guesses(sequence)) for drafter in self.drafters]
-        if grammar := sequence.request.grammar:
-            offers = [offer.first(grammar.allows(sequence.tokens, offer.tokens)) for offer in offers]
-        return max(offers, key=lambda offer: sum(offer.chances[:2]), default=Offer("", [], []))
+        best, most, grammar = NO_OFFER, self._most_guesses(sequence), sequence.request.grammar
+        for drafter in self.drafters if most else ():
+            offer = drafter.offer(sequence, most, self._least_chance)
+            if offer.tokens and grammar:
+                offer = offer.first(grammar.allows(sequence.tokens, offer.tokens))
+            if offer.tokens and sum(offer.chances[:2]) > sum(best.chances[:2]):
+                best = offer
+        return best
 
     def _draft(
         self, model: DraftModel, sequences: list[SequenceView], free: Offers, rows: int, reserve: Reserve
@@ -109,7 +138,11 @@ class Speculator:
         began, payoff = time.perf_counter(), None if self.fixed else self._payoff
         drafted: Offers = {}
         if payoff:  # a free offer that is as good as the draft's leaves it nothing to do
-            sequences = [s for s in sequences if free[s.request.id].first_chance < model.chance(s.request)]
+            sequences = [
+                sequence
+                for sequence in sequences
+                if free.get(sequence.request.id, NO_OFFER).first_chance < model.chance(sequence.request)
+            ]
         for depth in range(MOST_GUESSES):
             sequences = [
                 sequence
@@ -141,10 +174,9 @@ def candidate_of(sequence: SequenceView, model: DraftModel, drafted: Offers) -> 
 def with_guesses(chunk: Chunk, chosen: Offers, sequences: Sequences) -> Chunk:
     if (offer := chosen.get(chunk.request_id)) is None:
         return chunk
-    return replace(
-        chunk,
+    return chunk._replace(
         tokens=(*chunk.tokens, *offer.tokens),
-        blocks=tuple(sequences[chunk.request_id].blocks),  # making room for the guesses may have added one
+        blocks=sequences[chunk.request_id].blocks[:],  # making room for the guesses may have added one
         outputs=1 + len(offer.tokens),
         guesses=tuple(offer.tokens),
         drafter=offer.drafter,

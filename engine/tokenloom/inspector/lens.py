@@ -57,7 +57,6 @@ def look(decoder: Decoder, tokens: list[int]) -> Look:
     blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, 1, count)
     staging = Staging(shape, count, lens.device)
     staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=1)], shape)
-    staging.send()
     pool = lens.new_pool(decoder.spec.kv_shapes, len(blocks))
     replace(decoder, kernels=lens).forward(staging.batch(shape), pool)
     after_layers = torch.stack(lens.streams[2::2])  # each layer has two norms, and the last has none after it

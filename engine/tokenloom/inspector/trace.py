@@ -70,7 +70,7 @@ class TraceAdapter(ChatAdapter):
         chunk, top = record.result.chunk, kept[-1].top if kept else ()
         candidates = zip(tokens_json(self._tokenizer, (token for token, _ in top)), top, strict=True)
         return chunk_json(record) | {
-            "blocks": chunk.blocks[chunk.start // BLOCK_SIZE : (chunk.stop - 1) // BLOCK_SIZE + 1],
+            "blocks": list(chunk.blocks[chunk.start // BLOCK_SIZE : (chunk.stop - 1) // BLOCK_SIZE + 1]),
             "guesses": tokens_json(self._tokenizer, chunk.guesses),
             "accepted": min(record.result.accepted, len(kept)),
             "tokens": tokens_json(self._tokenizer, (each.token for each in kept)),

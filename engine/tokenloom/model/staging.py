@@ -1,10 +1,11 @@
 """Lays a step's inputs out in one buffer that never moves.
 
-A recorded step holds addresses, so its inputs must stay where they are. And being one buffer, they
-reach a GPU in one copy. Fields of bounded length come first, each in its own place. After them are
-the block tables and then the sampling settings, so the copy can stop where they do.
+A recorded step holds addresses, so its inputs must stay where they are. And being one buffer, they reach a
+GPU in one copy. Fields of bounded length come first, each in its own place, and then the block tables, so
+the copy can stop where they do. The sampling settings lie last, and follow while the model runs.
 """
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -66,11 +67,14 @@ class Staging:
         lengths = field_lengths(largest)
         starts = accumulate(map(aligned, lengths.values()), initial=0)
         self._starts = dict(zip([*lengths, "block_ids"], starts, strict=True))
-        words = self._starts["block_ids"] + largest.sequences * -(-context // BLOCK_SIZE) + SAMPLING_WORDS
+        table_words = largest.sequences * -(-context // BLOCK_SIZE)
+        self._sampling_start = self._starts["block_ids"] + aligned(table_words)
+        words = self._sampling_start + SAMPLING_WORDS
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # on the CPU, the same memory
-        self._words = self._host.numpy()
-        self._end, self._layout = 0, [0]
+        # Writing through a memoryview never lets go of the interpreter's lock, as writing to an array does.
+        self._words = self._host.numpy().data
+        self._layout: list[int] = []
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def batch(self, shape: StepShape) -> PagedBatch:
@@ -82,62 +86,59 @@ class Staging:
     def write_chunks(self, chunks: Sequence[Chunk], padded: StepShape) -> None:
         if self._sent is not None:
             self._sent.synchronize()  # over long ago, unless nobody read the last step's tokens
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        block_ids: list[int] = []
-        output_rows: list[int] = []
-        query_starts, table_starts = [0], []
+        token_ids, positions, slots, output_rows = array("i"), array("i"), array("i"), array("i")
+        query_starts, lengths, table_starts, block_ids = array("i", [0]), array("i"), array("i"), array("i")
         for chunk in chunks:
-            span = range(chunk.start, chunk.stop)
-            token_ids += chunk.tokens
-            positions += span
-            slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span]
-            output_rows += range(len(token_ids) - chunk.outputs, len(token_ids))
+            blocks, stop = chunk.blocks, chunk.stop
+            for position in range(chunk.start, stop):
+                positions.append(position)
+                slots.append(blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE)
+            token_ids.extend(chunk.tokens)
+            output_rows.extend(range(len(token_ids) - chunk.outputs, len(token_ids)))
             query_starts.append(len(token_ids))
+            lengths.append(stop)
             table_starts.append(len(block_ids))
-            block_ids += chunk.blocks
-        lengths = field_lengths(padded) | {"block_ids": len(block_ids)}
+            block_ids.extend(blocks)  # a sequence's table is an array too, so this is one copy of memory
+        room = field_lengths(padded) | {"block_ids": len(block_ids)}
         for name, values, padding in (
-            ("sizes", [len(token_ids), len(chunks), len(output_rows)], 0),
+            ("sizes", array("i", [len(token_ids), len(chunks), len(output_rows)]), 0),
             ("token_ids", token_ids, 0),
             ("positions", positions, 0),
             ("slots", slots, -1),
             ("query_starts", query_starts, len(token_ids)),
-            ("lengths", [chunk.stop for chunk in chunks], 0),
+            ("lengths", lengths, 0),
             ("table_starts", table_starts, 0),
             ("output_rows", output_rows, 0),
             ("block_ids", block_ids, 0),
         ):
             start = self._starts[name]
-            self._end = start + lengths[name]
-            self._words[start : start + len(values)] = values
-            self._words[start + len(values) : self._end] = padding
+            values += array("i", [padding]) * (room[name] - len(values))
+            self._words[start : start + room[name]] = values
+        self._send(0, self._starts["block_ids"] + len(block_ids))
 
     def write_sampling(self, rows: Sequence[RowSampling]) -> SampleBatch:
-        arrays = sampling_arrays(rows)
-        layout = [self._end, *(array.size for array in arrays.values())]
-        *starts, end = accumulate(map(aligned, layout))
+        fields = sampling_arrays(rows)
+        layout = [field.size for field in fields.values()]
+        *starts, end = accumulate(map(aligned, layout), initial=self._sampling_start)
         if end > len(self._words):  # penalties on a great many tokens travel alone
-            return SampleBatch(
-                **{name: torch.tensor(a, device=self._device.device) for name, a in arrays.items()}
-            )
-        for start, array in zip(starts, arrays.values(), strict=True):
-            if array.size:
-                self._words[start : start + array.size] = array.view(np.int32).ravel()
+            device = self._device.device
+            return SampleBatch(**{name: torch.tensor(field, device=device) for name, field in fields.items()})
+        for start, field in zip(starts, fields.values(), strict=True):
+            if field.size:
+                self._words[start : start + field.size] = field.data.cast("B").cast("i")
         if layout != self._layout:  # it seldom does, and making views takes longer than all the rest
-            views = map(self._view, starts, arrays.values())
-            self._layout, self._settings = layout, SampleBatch(**dict(zip(arrays, views, strict=True)))
-        self._end = end
+            views = map(self._view, starts, fields.values())
+            self._layout, self._settings = layout, SampleBatch(**dict(zip(fields, views, strict=True)))
+        self._send(self._sampling_start, end)
         return self._settings
 
-    def send(self) -> None:
+    def _send(self, start: int, stop: int) -> None:
         if self._sent is not None:
-            self._device[: self._end].copy_(self._host[: self._end], non_blocking=True)
+            self._device[start:stop].copy_(self._host[start:stop], non_blocking=True)
             self._sent.record()
 
-    def _view(self, start: int, array: NDArray) -> Tensor:
-        view = self._device[start : start + array.size]
-        if array.dtype == np.float32:
+    def _view(self, start: int, field: NDArray) -> Tensor:
+        view = self._device[start : start + field.size]
+        if field.dtype == np.float32:
             view = view.view(torch.float32)
-        return view if array.ndim == 1 else view.view(array.shape)
+        return view if field.ndim == 1 else view.view(field.shape)

@@ -28,16 +28,16 @@ STREAM_HEADERS = [
 
 
 class Follower:
-    """Starts a job, and gathers its deltas for the event loop."""
+    """Starts a job, and gathers its deltas. All of it runs on the event loop."""
 
     def __init__(self, job: Job, name: str, metrics: Metrics) -> None:
         self._job, self._name, self._metrics = job, name, metrics
-        self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
+        self._ready = asyncio.Event()
         self._arrived: deque[Delta] = deque()
         self._finishes: list[Finish] = []
         self._last_times: dict[int, float] = {}
         self._behind = False
-        job.start(self._emit)
+        job.start(self._emit, asyncio.get_running_loop().call_soon_threadsafe)
 
     def cancel(self) -> None:
         if len(self._finishes) < len(self._job.writers):
@@ -68,8 +68,7 @@ class Follower:
             self._behind = True
             self.cancel()
         self._arrived.append(delta)
-        with suppress(RuntimeError):  # the loop is closed: the server has stopped
-            self._loop.call_soon_threadsafe(self._ready.set)
+        self._ready.set()
 
 
 class JobResponse(Response):

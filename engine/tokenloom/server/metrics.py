@@ -31,7 +31,7 @@ class Metrics:
         self.registry.register(self)
 
     def observe(self, delta: Delta, last_times: dict[int, float]) -> None:
-        """On the engine's thread. `last_times` is the job's own, by choice."""
+        """`last_times` is the job's own, by choice."""
         if count := len(delta.tokens):
             now, self._generated = time.perf_counter(), self._generated + count
             for _ in range(count if delta.choice in last_times else 0):

@@ -4,19 +4,21 @@ Every protocol, and the Python API, says what it wants as a `JobSpec`. `JobBuild
 makes a `Job`: one engine request for each choice of each prompt. Whatever can be refused is refused here,
 before the engine sees it.
 
-Each request has a `ReplyWriter`. Its `write` turns every new token into text, and its `delta` hands over
-the text that is new since the last step.
+Each request has a `ReplyWriter`, whose `delta` turns a step's new tokens into text. That happens off the
+engine's thread. Only a stop string must be known before the next step, so for a request that has any, the
+engine reads a copy of the text itself.
 """
 
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tokenloom import limits
 from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
+from tokenloom.core.outbox import Courier
 from tokenloom.core.thread import EngineThread
 from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
@@ -26,7 +28,7 @@ from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
 from tokenloom.text.reply.cache_account import CacheAccount
 from tokenloom.text.reply.events import Delta
 from tokenloom.text.reply.parser import ReplyParser
-from tokenloom.text.reply.writer import ReplyWriter
+from tokenloom.text.reply.writer import ReplyText, ReplyWriter
 from tokenloom.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,17 +55,17 @@ class Job:
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.writers if request.choice == 0)
 
-    def start(self, emit: Callable[[Delta], None]) -> None:
+    def start(self, emit: Callable[[Delta], None], courier: Courier | None = None) -> None:
         """Hands the requests to the engine's thread, which gives each to `Scheduler.add`.
 
-        That thread then runs `Engine.step` again and again, and calls `listen` with each event of these
-        requests. `emit` gets the same news as text. Each choice's last delta has a finish.
+        That thread then runs `Engine.step` again and again, and has the courier call `listen` with each event
+        of these requests. `emit` gets the same news as text. Each choice's last delta has a finish.
         """
 
         def listen(event: TokenEvent) -> None:
             emit(self.writers[event.request].delta(event))
 
-        self._thread.submit(self.writers.keys(), listen)
+        self._thread.submit(self.writers.keys(), listen, courier)
 
     def cancel(self) -> None:
         self._thread.cancel(self.writers)
@@ -99,9 +101,9 @@ class JobBuilder:
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
             end_tokens = frozenset() if params.ignore_eos else self.end_tokens
             silent = end_tokens | self._unwritten_tokens(layout)
+            new_text = partial(self._new_text, layout, stops, silent, prompt.drop_space)
             for choice in range(params.n):
-                parser, own_account = ReplyParser(layout, stops), None if choice else account
-                writer = ReplyWriter(len(writers), tokenizer, parser, silent, prompt.drop_space, own_account)
+                writer = ReplyWriter(len(writers), new_text(), None if choice else account)
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
@@ -114,10 +116,15 @@ class JobBuilder:
                     score_prompt=spec.score_prompt,
                     traced=spec.traced,
                     prediction=prediction,
-                    should_stop=writer.write,  # which also says whether the text has reached a stop string
+                    should_stop=new_text().stops_at if stops else None,
                 )
                 writers[request] = writer
         return Job(self.model, tokenizer, writers, self.thread)
+
+    def _new_text(
+        self, layout: Layout, stops: tuple[str, ...], silent: frozenset[int], drop_space: bool
+    ) -> ReplyText:
+        return ReplyText(self.prompts.tokenizer, ReplyParser(layout, stops), silent, drop_space)
 
     def _check_limits(self, spec: JobSpec) -> None:
         counted, at_fault = ("prompts times choices", "prompt") if len(spec.prompts) > 1 else ("choices", "n")

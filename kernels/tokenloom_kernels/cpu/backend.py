@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling
+from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.matrices import LAYOUTS
@@ -177,10 +177,10 @@ class CpuKernels(Kernels):
         return self._assembler.issue(arguments, out)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
-        return sampling.sample(logits if logits.dtype == torch.float32 else logits.float(), batch)
+        return sampling.sample(logits, batch)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
-        return sampling.score(logits.float(), tokens, count)
+        return scoring.score(logits.float(), tokens, count)
 
 
 def pool_arguments(kv: KVLayer) -> dict[str, Any]:

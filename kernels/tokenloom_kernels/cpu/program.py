@@ -173,7 +173,8 @@ def compile_work(sources: str) -> Callable[..., None]:
 
 def sources_digest() -> str:
     package = Path(__file__).parent
-    files = [*sorted(package.glob("*.py")), package.parent / "operands.py", package.parent / "int8.py"]
+    files = sorted(package.glob("*.py"))
+    files += [package.parent / name for name in ("operands.py", "int8.py", "noise.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 
 

@@ -12,6 +12,8 @@ class Watcher:
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """The text that is now safe to pass on, and the string found after it. What follows that is held."""
+        if not self._strings:
+            return text, None
         text = self.held + text
         found = [(at + len(string), at, string) for string in self._strings if (at := text.find(string)) >= 0]
         if found:

@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into reasoning, text and tool calls as they are committed."""
+"""Turns one choice's tokens into reasoning, text and tool calls, a step at a time."""
 
 import codecs
 
@@ -10,45 +10,59 @@ from tokenloom.text.reply.parser import Parts, ReplyParser
 from tokenloom.text.tokenizer import Tokenizer
 
 
-class ReplyWriter:
+class ReplyText:
+    """Feeds the text of a reply's tokens to its parser."""
+
     def __init__(
-        self,
-        choice: int,
-        tokenizer: Tokenizer,
-        parser: ReplyParser,
-        silent: frozenset[int],
-        drop_space: bool,
-        account: CacheAccount | None,
+        self, tokenizer: Tokenizer, parser: ReplyParser, silent: frozenset[int], drop_space: bool
     ) -> None:
         """`silent` tokens have no text."""
-        self._choice, self._tokenizer, self._parser, self._silent = choice, tokenizer, parser, silent
+        self.tokenizer, self.parser, self._silent, self._drop_space = tokenizer, parser, silent, drop_space
         # A token may end in the middle of a character. The decoder keeps those bytes for the next one.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._drop_space, self._account = drop_space, account
-        self._reasoning_tokens = 0
+        self.reasoning_tokens = 0
 
-    def write(self, token: int) -> bool:
-        """The engine's stop check: whether this token completes a stop string."""
+    def write(self, token: int) -> None:
         if token not in self._silent:
-            piece, was_thinking = self._tokenizer.piece(token), self._parser.thinking
-            self._parser.feed(self._decoder.decode(piece.removeprefix(b" ") if self._drop_space else piece))
-            self._reasoning_tokens += was_thinking and self._parser.thinking
+            piece, was_thinking = self.tokenizer.piece(token), self.parser.thinking
+            self.parser.feed(self._decoder.decode(piece.removeprefix(b" ") if self._drop_space else piece))
+            self.reasoning_tokens += was_thinking and self.parser.thinking
             self._drop_space = False
-        return self._parser.stop_string is not None
+
+    def end(self, cut_off: bool) -> None:
+        self.parser.feed(self._decoder.decode(b"", final=True))
+        self.parser.end(cut_off)
+
+    def take(self) -> Parts:
+        """What is new since the last time."""
+        parts, self.parser.parts = self.parser.parts, Parts()
+        return parts
+
+    def stops_at(self, token: int) -> bool:
+        """For a copy that is read only to find whether this token completes a stop string."""
+        self.write(token)
+        self.take()
+        return self.parser.stop_string is not None
+
+
+class ReplyWriter:
+    def __init__(self, choice: int, text: ReplyText, account: CacheAccount | None) -> None:
+        self._choice, self._text, self._account = choice, text, account
 
     def delta(self, event: TokenEvent) -> Delta:
-        parser, finish = self._parser, None
+        text, finish = self._text, None
+        for sampled in event.sampled:
+            text.write(sampled.token)
         if (outcome := event.outcome) and not outcome.error:  # which may have been the parser's
-            parser.feed(self._decoder.decode(b"", final=True))
-            parser.end(cut_off=outcome.reason != "stop")
-        parts, parser.parts = parser.parts, Parts()
+            text.end(cut_off=outcome.reason != "stop")
+        parts = text.take()
         if self._account:
             self._account.add(event.sampled, parts)
         if outcome:
             prompt_tokens = 0 if event.request.choice else len(event.request.prompt)
             cache = self._account.close(outcome) if self._account else None
             finish = Finish(
-                outcome.reason, parser.stop_string, prompt_tokens, self._reasoning_tokens, outcome, cache
+                outcome.reason, text.parser.stop_string, prompt_tokens, text.reasoning_tokens, outcome, cache
             )
         return Delta(
             choice=self._choice,
@@ -62,6 +76,6 @@ class ReplyWriter:
         )
 
     def _token(self, sampled: SampledToken) -> Token:
-        piece = self._tokenizer.piece
+        piece = self._text.tokenizer.piece
         top = tuple(Token(token, piece(token), logprob) for token, logprob in sampled.top)
         return Token(sampled.token, piece(sampled.token), sampled.logprob, top)

@@ -1,0 +1,135 @@
+"""python bench/step_gap.py [--device cuda] [--sequences 64 256]
+
+Measures the gap between two steps: from one step's tokens reaching the host to the next step's launch.
+A GPU stands idle for just that long, whatever the model, so the model here is next to nothing.
+
+It uses the public API, and watches only the back end's `record` and `sample`. So it measures an older
+checkout too, if that one's packages are put on PYTHONPATH.
+"""
+
+import argparse
+import gc
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice, product
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tokenloom import LLM, SamplingParams
+from tokenloom.core import build
+from tokenloom_kernels.operands import PagedBatch
+
+VOCABULARY = 4096
+CHOICES = 64  # sequences to a call, so that a few threads read them all, as a server's one thread does
+
+
+class Stopwatch:
+    """Keeps each gap that follows a step in which all of `sequences` were decoding."""
+
+    def __init__(self) -> None:
+        self.sequences = 0
+        self.gaps: list[float] = []
+        self._tokens_came: float | None = None
+
+    def watch(self, kernels: Any) -> None:
+        record, sample = kernels.record, kernels.sample
+
+        def watched_record(step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
+            replay = record(step, batch)
+            return lambda: self._launch(replay)
+
+        def watched_sample(*arguments: Any) -> Any:
+            tokens = sample(*arguments)
+            return SimpleNamespace(tolist=lambda: self._fetch(tokens)) if self.sequences else tokens
+
+        kernels.record, kernels.sample = watched_record, watched_sample
+
+    def _launch(self, replay: Callable[[], Tensor]) -> Tensor:
+        if self._tokens_came is not None:
+            self.gaps.append(time.perf_counter() - self._tokens_came)
+        self._tokens_came = None
+        return replay()
+
+    def _fetch(self, tokens: Tensor) -> list[int]:
+        on_host = tokens.tolist()  # on a GPU, this waits for the step to end
+        self._tokens_came = time.perf_counter() if len(on_host) >= self.sequences else None
+        return on_host
+
+
+def save_model(folder: str) -> None:
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = map("".join, product(letters, repeat=2))
+    pieces = [*letters, *islice(pairs, VOCABULARY - len(letters))]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(f"{folder}/tokenizer.json")
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
+    """With a GPU's limits on a step, whatever the device."""
+    choose_sizes, build_runners = build.choose_sizes, build.build_runners
+
+    def larger_sizes(*arguments: Any) -> Any:
+        return replace(choose_sizes(*arguments), sequences=max(sequences, 256))
+
+    def watched_runners(weights: Any, kernels: Any, *arguments: Any) -> Any:
+        stopwatch.watch(kernels)
+        return build_runners(weights, kernels, *arguments)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(build, choose_sizes=larger_sizes, build_runners=watched_runners),
+    ):
+        save_model(folder)
+        return LLM(folder, device=device, threads=1, max_step_tokens=2048, kv_cache_tokens=sequences * tokens)
+
+
+def measure(device: str, counts: list[int], prompt_tokens: int, reply_tokens: int) -> dict[int, list[float]]:
+    """The gaps in seconds, for each count of sequences. Sampling and speculation are at their defaults."""
+    stopwatch, found = Stopwatch(), {}
+    with load(device, max(counts), prompt_tokens + 2 * reply_tokens, stopwatch) as llm:
+        gc.freeze()  # as the server does
+
+        def generate(call: int, choices: int) -> None:
+            prompt = random.Random(call).choices(range(VOCABULARY), k=prompt_tokens)
+            llm.generate(
+                prompt, SamplingParams(max_tokens=reply_tokens, n=choices, ignore_eos=True, seed=call)
+            )
+
+        for count in counts:
+            stopwatch.sequences, stopwatch.gaps = count, []
+            shares = [min(CHOICES, count - start) for start in range(0, count, CHOICES)]
+            with ThreadPoolExecutor(len(shares)) as threads:
+                list(threads.map(generate, range(len(shares)), shares))
+            found[count] = stopwatch.gaps
+    return found
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--sequences", type=int, nargs="+", default=[64, 256])
+    options = parser.parse_args()
+    for sequences, gaps in measure(options.device, sorted(options.sequences), 1000, 300).items():
+        figures = {"mean_us": statistics.mean(gaps), "median_us": statistics.median(gaps)}
+        rounded = {name: round(1e6 * seconds) for name, seconds in figures.items()}
+        print(json.dumps({"sequences": sequences, "steps": len(gaps), **rounded}))

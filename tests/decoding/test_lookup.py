@@ -1,0 +1,43 @@
+"""Finding where a text has ended this way before."""
+
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from driving import request
+from tokenloom.decoding.lookup import LONGEST_SOUGHT, LookupDrafter, Repeats
+
+# The bytes of these ids stand in one another too, at other places.
+TOKENS = st.lists(st.sampled_from([0, 1, 128, 129, 2**14, 2**14 + 128, 2**20]), max_size=30)
+FEW_TOKENS = st.lists(st.integers(0, 1), max_size=30)
+
+
+@given(TOKENS | FEW_TOKENS, TOKENS | FEW_TOKENS)
+def test_the_longest_repeated_end_is_found_where_it_first_stands(prompt, reply):
+    repeats, text = Repeats(list(prompt)), "".join(map(chr, prompt))
+    for token in reply:
+        repeats.append(token)
+        text += chr(token)
+        length = max(n for n in range(len(text)) if text[len(text) - n :] in text[:-1])
+        assert (repeats.length, repeats.end) == (length, text.find(text[len(text) - length :]) + length)
+
+
+def test_a_match_is_followed_past_the_longest_that_is_sought():
+    passage = list(range(3 * LONGEST_SOUGHT))
+    repeats = Repeats(passage + passage[: 2 * LONGEST_SOUGHT])
+    repeats.append(2 * LONGEST_SOUGHT)
+    assert (repeats.length, repeats.end) == (LONGEST_SOUGHT + 1, 2 * LONGEST_SOUGHT + 1)
+
+
+def test_a_long_prompt_gives_guesses_from_the_first_step():
+    sequence = SimpleNamespace(request=request([*range(100_000), 70_000]))
+    sequence.tokens = [*sequence.request.prompt, 70_001]
+    assert LookupDrafter().offer(sequence, 3, 0).tokens == [70_002, 70_003, 70_004]
+
+
+@given(FEW_TOKENS, FEW_TOKENS)
+def test_an_offer_holds_just_the_guesses_that_reach_the_least_chance(prompt, reply):
+    drafter, sequence = LookupDrafter(), SimpleNamespace(request=request(prompt), tokens=prompt + reply)
+    likely = [chance for chance in drafter.offer(sequence, 8, 0).chances if chance >= 0.3]
+    assert drafter.offer(sequence, 8, 0.3).chances == likely
