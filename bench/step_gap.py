@@ -35,12 +35,10 @@ CHOICES = 64  # sequences to a call, so that a few threads read them all, as a s
 
 
 class Stopwatch:
-    """Keeps each gap that follows a step in which all of `sequences` were decoding."""
-
     def __init__(self) -> None:
-        self.sequences = 0
-        self.gaps: list[float] = []
-        self._tokens_came: float | None = None
+        self.running = False
+        self.gaps: list[tuple[float, float]] = []  # when each began, and when it ended
+        self._tokens_came = 0.0
 
     def watch(self, kernels: Any) -> None:
         record, sample = kernels.record, kernels.sample
@@ -51,19 +49,17 @@ class Stopwatch:
 
         def watched_sample(*arguments: Any) -> Any:
             tokens = sample(*arguments)
-            return SimpleNamespace(tolist=lambda: self._fetch(tokens)) if self.sequences else tokens
+            return SimpleNamespace(tolist=lambda: self._fetch(tokens)) if self.running else tokens
 
         kernels.record, kernels.sample = watched_record, watched_sample
 
     def _launch(self, replay: Callable[[], Tensor]) -> Tensor:
-        if self._tokens_came is not None:
-            self.gaps.append(time.perf_counter() - self._tokens_came)
-        self._tokens_came = None
+        self.gaps.append((self._tokens_came, time.perf_counter()))
         return replay()
 
     def _fetch(self, tokens: Tensor) -> list[int]:
         on_host = tokens.tolist()  # on a GPU, this waits for the step to end
-        self._tokens_came = time.perf_counter() if len(on_host) >= self.sequences else None
+        self._tokens_came = time.perf_counter()
         return on_host
 
 
@@ -104,23 +100,29 @@ def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
 
 
 def measure(device: str, counts: list[int], prompt_tokens: int, reply_tokens: int) -> dict[int, list[float]]:
-    """The gaps in seconds, for each count of sequences. Sampling and speculation are at their defaults."""
+    """For each count, the gaps in seconds while so many sequences decoded, with the default settings."""
     stopwatch, found = Stopwatch(), {}
     with load(device, max(counts), prompt_tokens + 2 * reply_tokens, stopwatch) as llm:
         gc.freeze()  # as the server does
 
-        def generate(call: int, choices: int) -> None:
+        def read(call: int, choices: int) -> tuple[float, float]:
+            """From when all of the choices had begun, to when the first ended."""
             prompt = random.Random(call).choices(range(VOCABULARY), k=prompt_tokens)
-            llm.generate(
-                prompt, SamplingParams(max_tokens=reply_tokens, n=choices, ignore_eos=True, seed=call)
-            )
+            params = SamplingParams(max_tokens=reply_tokens, n=choices, ignore_eos=True, seed=call)
+            began, ended = {}, []
+            for delta in llm.stream(prompt, params):
+                began.setdefault(delta.choice, time.perf_counter())
+                if delta.finish:
+                    ended.append(time.perf_counter())
+            return max(began.values()), ended[0]
 
+        stopwatch.running = True
         for count in counts:
-            stopwatch.sequences, stopwatch.gaps = count, []
             shares = [min(CHOICES, count - start) for start in range(0, count, CHOICES)]
             with ThreadPoolExecutor(len(shares)) as threads:
-                list(threads.map(generate, range(len(shares)), shares))
-            found[count] = stopwatch.gaps
+                beginnings, ends = zip(*threads.map(read, range(len(shares)), shares), strict=True)
+            first, last = max(beginnings), min(ends)
+            found[count] = [stop - start for start, stop in stopwatch.gaps if first < start and stop < last]
     return found
 
 

@@ -92,7 +92,7 @@ class TokenEvent(NamedTuple):
     outcome: Outcome | None = None
     cached_tokens: int = 0
     scored: tuple[SampledToken, ...] = ()  # the prompt's own tokens, with their log-probabilities
-    first: bool = False  # the reply begins with these tokens
+    first: bool = False  # the reply had no token before it
 
     @classmethod
     def failed(cls, request: Request, error: str) -> "TokenEvent":

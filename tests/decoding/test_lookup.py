@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from driving import request
+from driving import random_tokens, request
 from tokenloom.decoding.lookup import LONGEST_SOUGHT, LookupDrafter, Repeats
 
 # The bytes of these ids stand in one another too, at other places.
@@ -15,7 +15,8 @@ FEW_TOKENS = st.lists(st.integers(0, 1), max_size=30)
 
 @given(TOKENS | FEW_TOKENS, TOKENS | FEW_TOKENS)
 def test_the_longest_repeated_end_is_found_where_it_first_stands(prompt, reply):
-    repeats, text = Repeats(list(prompt)), "".join(map(chr, prompt))
+    repeats, text = Repeats(), "".join(map(chr, prompt))
+    repeats.extend(prompt)
     for token in reply:
         repeats.append(token)
         text += chr(token)
@@ -25,7 +26,8 @@ def test_the_longest_repeated_end_is_found_where_it_first_stands(prompt, reply):
 
 def test_a_match_is_followed_past_the_longest_that_is_sought():
     passage = list(range(3 * LONGEST_SOUGHT))
-    repeats = Repeats(passage + passage[: 2 * LONGEST_SOUGHT])
+    repeats = Repeats()
+    repeats.extend(passage + passage[: 2 * LONGEST_SOUGHT])
     repeats.append(2 * LONGEST_SOUGHT)
     assert (repeats.length, repeats.end) == (LONGEST_SOUGHT + 1, 2 * LONGEST_SOUGHT + 1)
 
@@ -41,3 +43,15 @@ def test_an_offer_holds_just_the_guesses_that_reach_the_least_chance(prompt, rep
     drafter, sequence = LookupDrafter(), SimpleNamespace(request=request(prompt), tokens=prompt + reply)
     likely = [chance for chance in drafter.offer(sequence, 8, 0).chances if chance >= 0.3]
     assert drafter.offer(sequence, 8, 0.3).chances == likely
+
+
+def test_there_is_hope_in_a_copy_and_hardly_any_in_noise():
+    noise = random_tokens(600, seed=1)
+
+    def hope(reply, least_chance=0):
+        sequence = SimpleNamespace(request=request(noise[:500]), tokens=noise[:500] + reply)
+        return LookupDrafter().read_ahead(sequence, least_chance)
+
+    assert hope(noise[:200]) > 0.8
+    assert hope(noise[500:]) < 0.02
+    assert hope(noise[:200], least_chance=0.999) == 0

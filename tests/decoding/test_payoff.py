@@ -11,7 +11,7 @@ from tokenloom.decoding.payoff import (
     OVERDRAFT,
     Candidate,
     DraftPayoff,
-    least_paying_chance,
+    prices_for,
     select_guesses,
 )
 
@@ -52,12 +52,18 @@ def test_guesses_are_taken_likeliest_first_for_as_long_as_they_raise_the_rate():
 
 
 @given(st.integers(1, 40), st.floats(0.001, 1), st.lists(st.floats(0.001, 1), max_size=20))
-def test_no_guess_that_is_less_likely_than_the_least_paying_chance_is_ever_taken(rows, a_row, chances):
+def test_no_guess_that_is_less_likely_than_its_price_is_ever_taken(rows, a_row, chances):
     costs = LinearCosts(1, a_row)
-    least = least_paying_chance(rows, costs)
+    least = prices_for(rows, costs).guess
     taken = select_guesses({key: offer(chance) for key, chance in enumerate(chances)}, rows, costs, 0).counts
     assert all(chances[key] >= least for key in taken)
     assert least == pytest.approx(a_row * rows / (1 + a_row * rows))
+
+
+def test_rows_that_cost_the_device_nothing_still_cost_the_host_more_as_the_batch_grows():
+    one, many = (prices_for(rows, LinearCosts(0.002, most_rows=256)) for rows in (1, 64))
+    assert all(0 < price < 0.01 for price in one)
+    assert many == pytest.approx([64 * price for price in one])
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed_unless_a_number_was_fixed():

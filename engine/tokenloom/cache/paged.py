@@ -81,8 +81,6 @@ class PagedCache:
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing and says False."""
-        if length <= len(table.blocks) * self.block_size:
-            return True
         missing = self._blocks_for(length) - len(table.blocks)
         if missing > self.pool.available:
             return False

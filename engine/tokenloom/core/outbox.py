@@ -39,7 +39,7 @@ class Outbox:
         """These are for a listener that fails, and for one that can't even be told so."""
         self._cancel, self._give_up = cancel, give_up
         self.addresses: dict[Request, Address] = {}  # of the requests that are yet to end
-        self._parcels: defaultdict[Courier, Parcel] = defaultdict(list)
+        self._events: list[TokenEvent] = []
         self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         threading.Thread(target=self._run_errands, name="tokenloom-replies", daemon=True).start()
 
@@ -47,15 +47,17 @@ class Outbox:
         self.addresses |= {request: Address(listener, courier or self._errands.put) for request in requests}
 
     def add(self, events: Iterable[TokenEvent]) -> None:
-        for event in events:
-            if address := self.addresses.get(event.request):
-                self._parcels[address.courier].append((address, event))
-                if event.outcome:
-                    del self.addresses[event.request]
+        self._events += events
 
     def send(self) -> None:
-        while self._parcels:
-            courier, parcel = self._parcels.popitem()
+        parcels: defaultdict[Courier, Parcel] = defaultdict(list)
+        for event in self._events:
+            if address := self.addresses.get(event.request):
+                parcels[address.courier].append((address, event))
+                if event.outcome:
+                    del self.addresses[event.request]
+        self._events.clear()
+        for courier, parcel in parcels.items():
             with suppress(RuntimeError):  # an event loop that has closed has no listeners left
                 courier(partial(self._deliver, parcel))
 

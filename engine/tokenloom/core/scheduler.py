@@ -47,9 +47,15 @@ class Scheduler:
         self.cache.expire()
         self._make_room()
         self._admit()
-        chunks, tokens_left, outputs_left = [], self.step_tokens, self.max_outputs
-        # Sequences with one token to compute go first, so that a long prompt never stops a stream.
-        for sequence in sorted(self.running.values(), key=lambda each: (each.pending > 1, self._lane(each))):
+        # One token for each sequence always fits. Those go first, so that a long prompt never stops a stream.
+        chunks, behind = [], []
+        for sequence in self.running.values():
+            if sequence.computed == len(sequence.tokens) - 1:
+                chunks.append(sequence.last_token())
+            else:
+                behind.append(sequence)
+        tokens_left, outputs_left = self.step_tokens - len(chunks), self.max_outputs - len(chunks)
+        for sequence in sorted(behind, key=self._lane):
             stop = min(len(sequence.tokens), sequence.computed + tokens_left)
             # Rows from `first_output` on need logits. That is usually just the last token's row.
             stop = min(stop, sequence.first_output + outputs_left)
@@ -68,28 +74,25 @@ class Scheduler:
 
     def commit(self, results: list[ChunkResult]) -> list[TokenEvent]:
         """Takes in a step that has run: sequences grow, their blocks enter the prefix cache, and some end."""
-        events = []
+        events, size = [], self.cache.block_size
         for result in results:
             sequence = self.running[result.chunk.request_id]
-            request = sequence.request
+            request, first = sequence.request, sequence.first_token is None
             try:
                 new_tokens, reason = sequence.advance(result)  # appends them, and says if the reply ends
             except Exception as error:  # from the request's own stop check
                 log.exception("A token could not be committed")
                 events += self.fail(request.id, error)
                 continue
-            # A negative token means that a row of logits had nothing to choose from.
-            if reason == "error" or any(each.token < 0 for each in result.scored):
+            if reason == "error":
                 message = (request.grammar and request.grammar.error) or NO_TOKEN_MESSAGE
                 events += self.finish(request.id, "error", message)
                 continue
             # A reply's last block changes with every token. It can wait until it is full, or is looked for.
-            size = self.cache.block_size
             if not result.chunk.decoding or sequence.computed // size > sequence.table.published // size:
                 self._publish(sequence)
             if new_tokens or result.scored:
-                outcome = self._end(sequence, reason) if reason else None
-                cached, first = sequence.cached_tokens, sequence.generated == len(new_tokens)
+                outcome, cached = self._end(sequence, reason) if reason else None, sequence.cached_tokens
                 events.append(TokenEvent(request, new_tokens, outcome, cached, result.scored, first))
         return events
 
@@ -121,8 +124,13 @@ class Scheduler:
 
     def _make_room(self) -> None:
         """Gives every running sequence blocks for its tokens. A full pool preempts the newest."""
-        for request_id, sequence in list(self.running.items()):
-            while request_id in self.running and not self.cache.grow(sequence.table, len(sequence.tokens)):
+        size = self.cache.block_size
+        for sequence in [
+            each for each in self.running.values() if len(each.tokens) > len(each.table.blocks) * size
+        ]:
+            while sequence.request.id in self.running and not self.cache.grow(
+                sequence.table, len(sequence.tokens)
+            ):
                 newest_id, newest = self.running.popitem()
                 # Its blocks stay cached until they are needed, so it seldom starts from nothing.
                 self._publish(newest)

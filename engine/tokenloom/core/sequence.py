@@ -48,6 +48,11 @@ class Sequence:
         """
         return self.scored if self.request.score_prompt and not self.generated else len(self.tokens) - 1
 
+    def last_token(self) -> Chunk:
+        """The chunk for when just one token is pending, as in nearly every step."""
+        decoding = self.first_token is not None
+        return Chunk((self.tokens[-1],), self.computed, self.table.blocks[:], 1, self.request.id, decoding)
+
     def chunk(self, stop: int) -> Chunk:
         """Its pending tokens, up to the position `stop`."""
         outputs = max(stop - self.first_output, 0)
@@ -57,33 +62,31 @@ class Sequence:
             blocks=self.table.blocks[:],
             outputs=outputs,
             request_id=self.request.id,
-            decoding=self.pending == 1 and self.generated > 0,
             scored=outputs - 1 if stop == len(self.tokens) else outputs,  # only the last row makes a token
         )
 
     def advance(self, result: ChunkResult) -> tuple[tuple[SampledToken, ...], FinishReason | None]:
         """Takes in a step's result. Gives the tokens that joined the reply, and why it ended, if it has."""
-        self.computed = result.chunk.stop - len(result.chunk.guesses)
-        self.scored += len(result.scored)
-        self.drafted += len(result.chunk.guesses)
-        for index, sampled in enumerate(result.sampled):
-            if sampled.token < 0:
+        chunk, request, tokens = result.chunk, self.request, self.tokens
+        self.computed += len(chunk.tokens) - len(chunk.guesses)
+        self.scored += chunk.scored
+        self.drafted += len(chunk.guesses)
+        # A negative token means that a row of logits had nothing to choose from.
+        if result.scored and min(each.token for each in result.scored) < 0:
+            return (), "error"
+        for index, (token, _, _) in enumerate(result.sampled):
+            if token < 0:
                 return result.sampled[:index], "error"
+            tokens.append(token)
+            self.first_token = self.first_token or time.perf_counter()
             was_guessed = index < result.accepted
             self.accepted += was_guessed
-            if reason := self._append(sampled.token):
-                return result.sampled[: index + 1], reason
+            if token in request.end_tokens or (request.should_stop and request.should_stop(token)):
+                return result.sampled[: index + 1], "stop"
+            if len(tokens) - len(request.prompt) >= request.max_tokens:
+                return result.sampled[: index + 1], "length"
             self.computed += was_guessed  # a guess was fed to the model, so its keys and values are there
         return result.sampled, None
-
-    def _append(self, token: int) -> FinishReason | None:
-        """Commits a token, and says whether the reply ends with it."""
-        self.tokens.append(token)
-        self.first_token = self.first_token or time.perf_counter()
-        request = self.request
-        if (request.should_stop and request.should_stop(token)) or token in request.end_tokens:
-            return "stop"
-        return "length" if self.tokens_left <= 0 else None
 
     def outcome(self, reason: FinishReason, error: str | None = None) -> Outcome:
         now, arrived = time.perf_counter(), self.request.arrived

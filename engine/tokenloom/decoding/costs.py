@@ -27,20 +27,19 @@ class Costs:
         self._corrections = np.zeros(len(KNOTS) + 1)
         self._seen = np.zeros(len(KNOTS) + 1, np.bool_)
         self._level = 0.0
-
-    @property
-    def known(self) -> bool:
-        return bool(self._seen.any())
+        self.known = False  # whether any pass has been timed
 
     def seconds(self, rows: int | slice | NDArray[np.integer]) -> NDArray[np.float64]:
         return np.exp(self._level + self._guess[rows] + self._corrections[self._knots[rows]])
 
     def record(self, rows: int, seconds: float, same_work: bool = True) -> None:
         """Without `same_work` the sequences have changed, so the time says nothing of the shape."""
-        knot, error = self._knots[rows], math.log(seconds / self.seconds(rows))
+        knot = self._knots.item(rows)
+        error = math.log(seconds) - (self._level + self._guess.item(rows) + self._corrections.item(knot))
         if not (same_work and self.known):
             self._level += error
             self._seen[knot] |= not self.known
+            self.known = True
         elif self._seen[knot]:
             error = min(max(error, -LARGEST_ERROR), LARGEST_ERROR)
             self._level += LEVEL_GAIN * error

@@ -25,8 +25,8 @@ NO_OFFER = Offer("", [], [])
 class Drafter(Protocol):
     """One whose guesses cost next to nothing to make."""
 
-    def read_ahead(self, sequence: SequenceView) -> float:
-        """Catches up while a step runs. Gives the best chance that it could offer after one more token."""
+    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
+        """Catches up while a step runs. Gives the chance that it will then offer a guess, and be right."""
 
     def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:
         """Guesses that are less likely than `least_chance` wouldn't be checked, so they needn't be made."""
@@ -47,9 +47,6 @@ class Odds:
     def __getitem__(self, kind: int) -> float:
         prior = self.PRIOR_GUESSES * self.priors[kind]
         return (self._right[kind] + prior) / (self._tried[kind] + self.PRIOR_GUESSES)
-
-    def best_up_to(self, kind: int) -> float:
-        return max(map(self.__getitem__, range(kind + 1)))
 
     def record(self, kind: int, right: bool) -> None:
         self.fade(kind, self._memory)

@@ -18,6 +18,7 @@ from tokenloom.request import Request, SequenceView
 LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 PRIORS = (0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
 LONGEST_SOUGHT = 64  # a search takes the first match of this length, and looks for no longer one
+LEARNT_FROM = 32  # after many steps with no room for guesses, only the newest tokens are read one by one
 LEAD_IN = 8  # the prompt's last tokens are put before the prediction, so that it matches from the start
 # A token is spelt in three bytes of seven bits. Only the first has its top bit set, so a match can't
 # begin in the middle of a token.
@@ -38,9 +39,14 @@ def spellings(tokens: Sequence[int]) -> bytes:
 class Repeats:
     """A text, and the longest end of it that stands earlier too."""
 
-    def __init__(self, text: list[int]) -> None:
-        self.text, self._spelt = text, bytearray(spellings(text))
+    def __init__(self) -> None:
+        self.text: list[int] = []
+        self._spelt = bytearray()
         self.length = self.end = 0  # of that match, and where it first ends
+
+    def extend(self, tokens: list[int]) -> None:
+        self.text += tokens
+        self._spelt += spellings(tokens)
         self._search()
 
     def append(self, token: int) -> None:
@@ -69,12 +75,16 @@ class Source:
     def __init__(self, request: Request) -> None:
         prompt, prediction = request.prompt, request.prediction
         before = [*prompt[-LEAD_IN:], *prediction, BREAK] if prediction else []
-        self.repeats, self.odds = Repeats(before + prompt), Odds(PRIORS, memory=0.95)
+        self.repeats, self.odds = Repeats(), Odds(PRIORS, memory=0.95)
+        self.repeats.extend(before + prompt)
         self._before = len(before)
 
     def read(self, tokens: list[int]) -> None:
         repeats = self.repeats
-        for token in tokens[len(repeats.text) - self._before :]:
+        unread = tokens[len(repeats.text) - self._before :]
+        if len(unread) > LEARNT_FROM:
+            repeats.extend(unread[:-LEARNT_FROM])
+        for token in unread[-LEARNT_FROM:]:
             if repeats.length:  # what would have been guessed is known, whether or not it was
                 self.odds.record(bisect_left(LENGTHS, repeats.length), repeats.text[repeats.end] == token)
             repeats.append(token)
@@ -84,10 +94,13 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._sources: WeakKeyDictionary[Request, Source] = WeakKeyDictionary()
 
-    def read_ahead(self, sequence: SequenceView) -> float:
+    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
         source = self._source(sequence)
-        # One more token can make the match no more than one longer.
-        return source.odds.best_up_to(bisect_left(LENGTHS, source.repeats.length + 1))
+        odds, length = source.odds, source.repeats.length
+        # The token that is on its way may make the match one longer.
+        grows = odds[bisect_left(LENGTHS, length)]
+        chance = odds[bisect_left(LENGTHS, length + 1)]
+        return grows * chance if chance >= least_chance else 0.0
 
     def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:
         source = self._source(sequence)

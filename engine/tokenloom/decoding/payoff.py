@@ -14,6 +14,7 @@ from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.drafter import Offer
 
 MARGIN = 1.03  # guessing must promise this much more than not guessing, since its costs are known roughly
+ASKING_SECONDS = HOST_SECONDS_A_ROW = 10e-6  # about what Python takes for each, however fast the device is
 PASSES_AHEAD = np.arange(1, 6)  # one pass of the draft may not pay where several do, so each count is tried
 STRAGGLER = 3  # a sequence whose guesses are this many times less likely than the best gets no more
 TOKENS_A_STEP, HORIZON = 2, 128  # a step's usual tokens, and the most that share the draft's catching up
@@ -44,11 +45,18 @@ def select_guesses(
     return Selection(Counter(request_id for _, request_id in guesses[:best]), tokens[best], seconds[best])
 
 
-def least_paying_chance(rows: int, costs: Costs) -> float:
-    """A guess that is less likely than this brings fewer tokens than its row's time would without it."""
+class Prices(NamedTuple):
+    """What guessing costs, as the tokens that a step would make in the same time."""
+
+    asking: float  # one sequence's drafters, whether or not they have a guess
+    guess: float  # one more row, at the least. So a guess that is less likely than this can't pay
+
+
+def prices_for(rows: int, costs: Costs) -> Prices:
     seconds = costs.seconds(slice(rows, None))  # with no guess, with one, with two...
-    cheapest_row = ((seconds[1:] - seconds[0]) / np.arange(1, len(seconds))).min(initial=np.inf)
-    return float(cheapest_row * rows / seconds[0])
+    cheapest_row = ((seconds[1:] - seconds[0]) / np.arange(1, len(seconds))).min()
+    rate = rows / float(seconds[0])
+    return Prices(ASKING_SECONDS * rate, max(float(cheapest_row), HOST_SECONDS_A_ROW) * rate)
 
 
 class Candidate(NamedTuple):

@@ -4,7 +4,7 @@ The target computes a row for each guess and samples its own token there as ever
 it is that token, and then the next row is good too. So guesses change the speed and never the reply.
 
 Guesses are made in the gap between two steps, when the device is idle. So `read_ahead` finds out during the
-step before how likely a guess must be to pay, and which sequences stand no chance of one.
+step before how likely a guess must be to pay, and for which sequences it isn't worth asking.
 """
 
 import time
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import NO_OFFER, Drafter, Offer
-from tokenloom.decoding.payoff import Candidate, DraftPayoff, least_paying_chance, select_guesses
+from tokenloom.decoding.payoff import Candidate, DraftPayoff, Prices, prices_for, select_guesses
 from tokenloom.options import MOST_GUESSES
 from tokenloom.plan import Chunk, ChunkResult
 from tokenloom.request import SequenceView
@@ -23,6 +23,7 @@ from tokenloom.request import SequenceView
 Offers = dict[int, Offer]  # by request id
 Sequences = Mapping[int, SequenceView]
 Reserve = Callable[[int, int], int]  # asks for room for a request's guesses, and says how many fit
+REPRICING_STEPS = 8  # costs change slowly, so prices are worked out only this often
 
 
 @dataclass(slots=True)
@@ -43,29 +44,31 @@ class Speculator:
         self.costs = Costs(most_rows)
         self._payoff = DraftPayoff(self.costs, model.costs, model.relative_size) if model else None
         self._last_batch: list[int] = []
-        self._least_chance = 0.0  # of a guess that would pay in a step like the last
-        self._hopeless: set[int] = set()  # ids of the requests for which no free drafter could reach that
+        self._steps = self._rows = 0
+        self._prices = Prices(0, 0)  # in a step of so many rows
+        self._hopeful: set[int] = set()  # ids of the requests for which the free drafters will be asked
         self._run_began = self._drafting_seconds = 0.0
 
     def read_ahead(self, chunks: list[Chunk], sequences: Sequences) -> None:
         """Gets ready for the next step's guesses, while these chunks are computed."""
-        self._least_chance, self._hopeless = 0.0, set()
+        self._hopeful.clear()
         if not self._has_room(chunks):
             return
-        if not self.fixed:
-            self._least_chance = least_paying_chance(len(chunks), self.costs)
+        self._steps += 1
+        if not self.fixed and (len(chunks) != self._rows or self._steps % REPRICING_STEPS == 0):
+            self._rows, self._prices = len(chunks), prices_for(len(chunks), self.costs)
         for chunk in chunks:
             sequence = sequences[chunk.request_id]
             if sequence.request.params.speculate:
-                best = max([drafter.read_ahead(sequence) for drafter in self.drafters], default=0.0)
-                if best < self._least_chance and not chunk.guesses:  # with guesses, more tokens may come
-                    self._hopeless.add(chunk.request_id)
+                hope = sum([drafter.read_ahead(sequence, self._prices.guess) for drafter in self.drafters])
+                if hope >= self._prices.asking or chunk.guesses:  # the hope is for after just one token
+                    self._hopeful.add(chunk.request_id)
 
     def add_guesses(self, chunks: list[Chunk], sequences: Sequences, reserve: Reserve) -> list[Chunk]:
         self._drafting_seconds, offers = 0.0, {}
         if self.model:
             self.model.begin_step()
-        if self._has_room(chunks) and self._applies_to(chunks):
+        if self._applies_to(chunks):
             offers = self._gather_offers([sequences[chunk.request_id] for chunk in chunks], reserve)
         self._run_began = time.perf_counter()  # what the host does for each guess is part of its cost
         if not offers:
@@ -81,7 +84,7 @@ class Speculator:
         seconds, chunks = time.perf_counter() - self._run_began, [result.chunk for result in results]
         if not self._applies_to(chunks):
             return
-        for result in results:
+        for result in [result for result in results if result.chunk.guesses]:
             for position in range(len(result.chunk.guesses)):
                 self.acceptance[result.chunk.drafter].drafted[position] += 1
                 self.acceptance[result.chunk.drafter].accepted[position] += position < result.accepted
@@ -99,7 +102,7 @@ class Speculator:
 
     def _applies_to(self, chunks: list[Chunk]) -> bool:
         """Nothing is guessed in a step that reads a prompt, so that no first token waits for it."""
-        return bool(self.drafters or self.model) and all(chunk.decoding for chunk in chunks)
+        return self._has_room(chunks) and all(chunk.decoding for chunk in chunks)
 
     def _has_room(self, chunks: list[Chunk]) -> bool:
         return bool(self.drafters or self.model) and len(chunks) < self.costs.most_rows
@@ -110,7 +113,7 @@ class Speculator:
         return min(wanted, sequence.tokens_left - 1)
 
     def _gather_offers(self, batch: list[SequenceView], reserve: Reserve) -> Offers:
-        hopeful = [sequence for sequence in batch if sequence.request.id not in self._hopeless]
+        hopeful = [sequence for sequence in batch if sequence.request.id in self._hopeful]
         free = ((sequence.request.id, self._best_free_offer(sequence)) for sequence in hopeful)
         offers = {request_id: offer for request_id, offer in free if offer.tokens}
         if self.model and (self.fixed or self.costs.known):
@@ -124,7 +127,7 @@ class Speculator:
     def _best_free_offer(self, sequence: SequenceView) -> Offer:
         best, most, grammar = NO_OFFER, self._most_guesses(sequence), sequence.request.grammar
         for drafter in self.drafters if most else ():
-            offer = drafter.offer(sequence, most, self._least_chance)
+            offer = drafter.offer(sequence, most, self._prices.guess)
             if offer.tokens and grammar:
                 offer = offer.first(grammar.allows(sequence.tokens, offer.tokens))
             if offer.tokens and sum(offer.chances[:2]) > sum(best.chances[:2]):

@@ -86,22 +86,26 @@ class Staging:
     def write_chunks(self, chunks: Sequence[Chunk], padded: StepShape) -> None:
         if self._sent is not None:
             self._sent.synchronize()  # over long ago, unless nobody read the last step's tokens
-        token_ids, positions, slots, output_rows = array("i"), array("i"), array("i"), array("i")
-        query_starts, lengths, table_starts, block_ids = array("i", [0]), array("i"), array("i"), array("i")
+        token_ids: list[int] = []
+        positions, slots, output_rows, query_starts, lengths, table_starts = [], [], [], [0], [], []
+        block_ids = array("i")
         for chunk in chunks:
-            blocks, stop = chunk.blocks, chunk.stop
-            for position in range(chunk.start, stop):
+            blocks, position = chunk.blocks, chunk.start
+            for token in chunk.tokens:
+                token_ids.append(token)
                 positions.append(position)
                 slots.append(blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE)
-            token_ids.extend(chunk.tokens)
-            output_rows.extend(range(len(token_ids) - chunk.outputs, len(token_ids)))
-            query_starts.append(len(token_ids))
-            lengths.append(stop)
+                position += 1
+            end = len(token_ids)
+            for row in range(end - chunk.outputs, end):
+                output_rows.append(row)
+            query_starts.append(end)
+            lengths.append(position)
             table_starts.append(len(block_ids))
             block_ids.extend(blocks)  # a sequence's table is an array too, so this is one copy of memory
-        room = field_lengths(padded) | {"block_ids": len(block_ids)}
+        room = field_lengths(padded)
         for name, values, padding in (
-            ("sizes", array("i", [len(token_ids), len(chunks), len(output_rows)]), 0),
+            ("sizes", [len(token_ids), len(chunks), len(output_rows)], 0),
             ("token_ids", token_ids, 0),
             ("positions", positions, 0),
             ("slots", slots, -1),
@@ -109,12 +113,12 @@ class Staging:
             ("lengths", lengths, 0),
             ("table_starts", table_starts, 0),
             ("output_rows", output_rows, 0),
-            ("block_ids", block_ids, 0),
         ):
-            start = self._starts[name]
-            values += array("i", [padding]) * (room[name] - len(values))
-            self._words[start : start + room[name]] = values
-        self._send(0, self._starts["block_ids"] + len(block_ids))
+            start, rest = self._starts[name], array("i", [padding]) * (room[name] - len(values))
+            self._words[start : start + room[name]] = array("i", values) + rest
+        start = self._starts["block_ids"]
+        self._words[start : start + len(block_ids)] = block_ids
+        self._send(0, start + len(block_ids))
 
     def write_sampling(self, rows: Sequence[RowSampling]) -> SampleBatch:
         fields = sampling_arrays(rows)

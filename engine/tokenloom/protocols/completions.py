@@ -63,6 +63,8 @@ class TextAdapter(CompletionAdapter):
         }
 
     def _with_echo(self, delta: Delta) -> Delta:
+        if not self._body.echo:
+            return delta
         if self._body.max_tokens == 0 and (end := delta.finish):  # the engine always makes one token
             end = replace(end, reason="length", outcome=replace(end.outcome, generated_tokens=0))
             delta = replace(delta, text="", tokens=(), finish=end)

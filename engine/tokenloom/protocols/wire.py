@@ -73,9 +73,8 @@ async def api_key(request: Request) -> str:
 Key = Annotated[str, Depends(api_key)]
 
 
-def to_json(value: Any) -> str:
-    # In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
-    return json.dumps(value, separators=(",", ":"))
+# In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import closing, suppress
+from functools import partial
 
 from fastapi import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tokenloom.errors import GenerationError
 from tokenloom.protocols.wire import Adapter, json_response
+from tokenloom.server.alarm import Alarm
 from tokenloom.server.errors import error_response
 from tokenloom.server.metrics import Metrics
 from tokenloom.server.request_log import log_request
@@ -38,8 +40,10 @@ class Follower:
         self._last_times: dict[int, float] = {}
         self._behind = False
         job.start(self._emit, asyncio.get_running_loop().call_soon_threadsafe)
+        self._silence = Alarm(KEEP_ALIVE_SECONDS, self._ready.set)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        self._silence.close()
         if len(self._finishes) < len(self._job.writers):
             self._job.cancel()
 
@@ -47,11 +51,10 @@ class Follower:
         """What has arrived since the last time: at worst nothing, after a wait."""
         unfinished = len(self._job.writers)
         while unfinished:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    while not self._arrived:
-                        await self._ready.wait()
-                        self._ready.clear()
+            if not self._arrived:
+                self._ready.clear()
+                await self._ready.wait()
+            self._silence.put_off()
             if self._behind:
                 raise GenerationError("The reply was stopped, since it was being read too slowly.")
             deltas = [self._arrived.popleft() for _ in range(min(len(self._arrived), WRITE_DELTAS))]
@@ -66,9 +69,39 @@ class Follower:
                 log_request(self._name, self._finishes)
         if len(self._arrived) >= MOST_UNSENT and not self._behind:
             self._behind = True
-            self.cancel()
+            self._job.cancel()
         self._arrived.append(delta)
         self._ready.set()
+
+
+class Connection:
+    """Writes a response, and calls `give_up` if the client leaves a write unread for too long."""
+
+    def __init__(self, send: Send, request_id: str, give_up: Callable[[], None]) -> None:
+        self._send, self._request_id, self._give_up = send, request_id, give_up
+        self._writing, self._stall = False, Alarm(STALL_SECONDS, self._on_stall)
+
+    async def begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [*headers, (b"x-request-id", self._request_id.encode())]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, body: bytes, more: bool) -> None:
+        self._writing = True
+        for start in range(0, max(len(body), 1), WRITE_BYTES):
+            self._stall.put_off()
+            end = start + WRITE_BYTES
+            await self._send(
+                {"type": "http.response.body", "body": body[start:end], "more_body": more or end < len(body)}
+            )
+        self._writing = False
+
+    def close(self) -> None:
+        self._stall.close()
+
+    def _on_stall(self) -> None:
+        if self._writing:
+            self.close()
+            self._give_up()
 
 
 class JobResponse(Response):
@@ -77,23 +110,18 @@ class JobResponse(Response):
         self._job, self._adapter, self._metrics, self._stream = job, adapter, metrics, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        follower = Follower(self._job, self._adapter.id, self._metrics)
-        answer = (
-            self._send_stream(follower, send) if self._stream else self._send_whole(follower, scope, send)
-        )
-        try:
-            await until_hang_up(answer, receive)
-        finally:
-            follower.cancel()
+        with closing(Follower(self._job, self._adapter.id, self._metrics)) as follower:
+            await until_hang_up(self._answer(follower, scope, send), receive)
 
-    def _head(self, status: int, headers: list[tuple[bytes, bytes]]) -> Message:
-        return {
-            "type": "http.response.start",
-            "status": status,
-            "headers": [*headers, (b"x-request-id", self._adapter.id.encode())],
-        }
+    async def _answer(self, follower: Follower, scope: Scope, send: Send) -> None:
+        async with asyncio.timeout(None) as deadline:
+            with closing(Connection(send, self._adapter.id, partial(deadline.reschedule, 0))) as client:
+                if self._stream:
+                    await self._send_stream(follower, client)
+                else:
+                    await self._send_whole(follower, scope, client)
 
-    async def _send_whole(self, follower: Follower, scope: Scope, send: Send) -> None:
+    async def _send_whole(self, follower: Follower, scope: Scope, client: Connection) -> None:
         collected: list[Delta] = []
         try:
             async for deltas in follower.arrivals():
@@ -103,23 +131,23 @@ class JobResponse(Response):
             response = await asyncio.to_thread(lambda: json_response(self._adapter.whole(collected)))
         except GenerationError as error:
             response = error_response(scope["path"], 500, str(error))
-        await send(self._head(response.status_code, response.raw_headers))
-        await write(send, bytes(response.body), more=False)
+        await client.begin(response.status_code, response.raw_headers)
+        await client.write(bytes(response.body), more=False)
 
-    async def _send_stream(self, follower: Follower, send: Send) -> None:
+    async def _send_stream(self, follower: Follower, client: Connection) -> None:
         lines: list[str] = []
-        await send(self._head(200, STREAM_HEADERS))
+        await client.begin(200, STREAM_HEADERS)
         try:
             async for deltas in follower.arrivals():
                 for delta in deltas:
                     raise_if_failed(delta)
                     lines += self._adapter.streamed(delta)
-                await write(send, "".join(lines).encode() or b": keep-alive\n\n", more=True)
+                await client.write("".join(lines).encode() or b": keep-alive\n\n", more=True)
                 lines.clear()
             lines += self._adapter.ending()
         except GenerationError as error:
             lines += self._adapter.failure(str(error))
-        await write(send, "".join(lines).encode(), more=False)
+        await client.write("".join(lines).encode(), more=False)
 
 
 async def until_hang_up(answer: Coroutine[None, None, None], receive: Receive) -> None:
@@ -136,12 +164,3 @@ async def until_hang_up(answer: Coroutine[None, None, None], receive: Receive) -
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def write(send: Send, body: bytes, more: bool) -> None:
-    for start in range(0, max(len(body), 1), WRITE_BYTES):
-        end = start + WRITE_BYTES
-        async with asyncio.timeout(STALL_SECONDS):
-            await send(
-                {"type": "http.response.body", "body": body[start:end], "more_body": more or end < len(body)}
-            )
