@@ -2,6 +2,9 @@
 
 A finished sequence's blocks are noted, and a thread copies them out of the pool at its own pace. If the
 pool wants one back first, it is copied then. The files have an index like the pool's, under serial numbers.
+
+That thread, the writer, shares one lock with the engine's thread, which makes all the public calls. Neither
+holds the lock while it copies a block or reads or writes a file, so neither waits for the other's copy.
 """
 
 import fcntl
@@ -65,14 +68,16 @@ class DiskTier:
             self._changed.notify()
 
     def rescue(self, block: int) -> None:
-        """The pool is about to overwrite this block."""
-        if block in self._in_pool:
-            with self._changed:
-                if (stored := self._in_pool.get(block)) and self._backlog < BACKLOG_BYTES:
-                    self._copy_out(stored)
-                elif stored:
-                    self._warn("The disk is too slow for the cache, so some blocks aren't saved")
-                    self._drop(stored)
+        """The pool is about to overwrite this block. Once this returns, no copy of it counts any more."""
+        if (stored := self._in_pool.get(block)) is None:
+            return
+        if self._backlog < BACKLOG_BYTES:
+            self._copy_out(stored)
+            return
+        with self._changed:
+            if stored.block is not None:
+                self._warn("The disk is too slow for the cache, so some blocks aren't saved")
+                self._drop(stored)
 
     def load(self, parent: bytes, tokens: Sequence[int], known: int, block: int) -> int:
         """Fills `block` if a file has more than `known` of the tokens, and says how many, or else 0."""
@@ -80,16 +85,17 @@ class DiskTier:
             shared, serial = self._index.closest(parent, tokens)
             if shared <= known or self._expired(stored := self._stored[serial]):
                 return 0
-            if stored.block is not None:
-                self._copy_out(stored)
-            if stored.data is not None:
-                self._memory.import_block(block, stored.data)
-                return shared
-            with self._as_a_miss("read", stored):
-                files.read(self._path(stored), self._buffer)
-                self._memory.import_block(block, self._buffer)
-                return shared
-            return 0
+            source, data = stored.block, stored.data
+        if source is not None:  # it is still in the pool, where only this thread could overwrite it
+            self._memory.copy_block(source, block)
+            return shared
+        with self._as_a_miss("read", stored):
+            if data is None:
+                data = self._buffer
+                files.read(self._path(stored), data)
+            self._memory.import_block(block, data)
+            return shared
+        return 0
 
     def forget(self, scope: bytes) -> int:
         """Removes the scope's files, whichever model or server wrote them, and counts them."""
@@ -124,13 +130,12 @@ class DiskTier:
             except OSError as error:
                 if path.suffix == ".kv":
                     self._warn("A file of the disk cache can't be read", error)
-                with self._as_a_miss("removed"):
-                    path.unlink(missing_ok=True)
+                self._unlink(path)
         with self._changed:
             for used, size, entry in sorted(found):
                 self._add(Stored(entry, size, used))
             self._owned = True
-            self._sweep()
+        self._sweep()
         return True
 
     def _start_over(self) -> None:
@@ -161,10 +166,19 @@ class DiskTier:
         return stored
 
     def _copy_out(self, stored: Stored) -> None:
-        assert stored.block is not None
-        stored.data = self._memory.export_block(stored.block, len(stored.entry.tokens))
-        del self._in_pool[stored.block]
-        stored.block, self._backlog = None, self._backlog + stored.size
+        """Both threads may copy one block at once, and the first to finish is the one that counts.
+
+        The engine overwrites a block only after `rescue`, which leaves `stored.block` as None. So if that is
+        still set when a copy has ended, the copy is whole. If it isn't, the copy may hold another text.
+        """
+        if (block := stored.block) is None:
+            return
+        data = self._memory.export_block(block, len(stored.entry.tokens))
+        with self._changed:
+            if stored.block is not None:
+                del self._in_pool[block]
+                stored.block, stored.data = None, data
+                self._backlog += stored.size
 
     def _let_go(self, stored: Stored) -> None:
         self._backlog -= stored.size * (stored.data is not None)
@@ -172,33 +186,46 @@ class DiskTier:
             del self._in_pool[stored.block]
         stored.block = stored.data = None
 
+    def _holds(self, stored: Stored) -> bool:
+        return stored.entry.block in self._stored
+
+    def _unlist(self, stored: Stored) -> None:
+        del self._stored[stored.entry.block]
+        self._index.remove(stored.entry.block)
+        self._todo.pop(stored, None)
+        self._bytes -= stored.size
+        self._let_go(stored)
+
+    def _unlink(self, path: Path) -> None:
+        with self._as_a_miss("removed"):
+            path.unlink(missing_ok=True)
+
     def _drop(self, stored: Stored) -> None:
-        if self._stored.pop(stored.entry.block, None):
-            self._index.remove(stored.entry.block)
-            self._todo.pop(stored, None)
-            self._bytes -= stored.size
-            self._let_go(stored)
-            with self._as_a_miss("removed"):
-                self._path(stored).unlink(missing_ok=True)
+        self._unlist(stored)
+        self._unlink(self._path(stored))
 
     def _sweep(self) -> None:
-        while self._stored and (
-            self._expired(oldest := next(iter(self._stored.values()))) or self._bytes > self._limit
-        ):
-            self._drop(oldest)
+        """Removes what is too old or doesn't fit. Only the writer makes files, so that needs no lock."""
+        while True:
+            with self._changed:
+                oldest = next(iter(self._stored.values()), None)
+                if oldest is None or not (self._expired(oldest) or self._bytes > self._limit):
+                    return
+                self._unlist(oldest)
+            self._unlink(self._path(oldest))
 
     def _run(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._todo or self._closing, SWEEP_SECONDS)
-                self._sweep()
+            self._sweep()
+            with self._changed:
                 if self._closing and not self._todo:
                     return
                 stored = self._todo.popitem(last=False)[0] if self._todo else None
-                if stored and stored.block is not None:
-                    self._copy_out(stored)
             with self._as_a_miss("written", stored):
                 if stored:
+                    self._copy_out(stored)
                     self._write(stored)
                 elif not (
                     self.folder.exists() and os.path.samestat(self.folder.stat(), os.stat(self._handle))
@@ -212,7 +239,7 @@ class DiskTier:
         try:
             written = path if data is None else files.write_part(self.folder, stored.entry, data)
             with self._changed:
-                if stored.entry.block in self._stored:  # and not forgotten meanwhile
+                if self._holds(stored):  # and not forgotten meanwhile
                     os.utime(written, (stored.used, stored.used))
                     written.replace(path)
                     self._let_go(stored)
@@ -231,6 +258,8 @@ class DiskTier:
             yield
         except OSError as error:
             with self._changed:
+                if stored and not self._holds(stored):
+                    return  # the other thread dropped it meanwhile, so the disk is not at fault
                 self._warn(f"A file of the disk cache can't be {done}", error)
                 if stored:
                     self._drop(stored)

@@ -17,9 +17,10 @@ class BlockMemory(Protocol):
     def copy_block(self, source: int, target: int) -> None: ...
 
     def export_block(self, block: int, tokens: int) -> memoryview:
-        """A copy, with zeros after the first `tokens` slots."""
+        """A copy, with zeros after the first `tokens` slots. It only reads, so any thread may call it."""
 
-    def import_block(self, block: int, data: memoryview) -> None: ...
+    def import_block(self, block: int, data: memoryview) -> None:
+        """The caller may change `data` as soon as this returns."""
 
 
 class BlockPool:

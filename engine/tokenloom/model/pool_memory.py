@@ -1,16 +1,22 @@
-"""Moves whole blocks of a KV pool: within it, and to and from the host's memory. A `BlockMemory`."""
+"""Moves whole blocks of a KV pool: within it, and to and from the host's memory. A `BlockMemory`.
+
+A GPU's blocks pass through pinned memory, which the card reads and writes by itself. PyTorch keeps such
+buffers for the next call, and doesn't hand one out again until the copy that uses it has ended.
+"""
 
 import mmap
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from tokenloom_kernels.operands import BLOCK_SIZE, KVPool
 
 
 class PoolMemory:
     def __init__(self, pool: KVPool) -> None:
-        self._layers, self._bytes = pool.layers, pool.blocks.view(torch.uint8)
+        self._pool, self._bytes = pool, pool.blocks.view(torch.uint8)
         # On the CPU, through NumPy: torch would wake its own threads, to spin on the kernels' cores.
         self._host = self._bytes.numpy() if self._bytes.is_cpu else None
         self.block_bytes = self._bytes.shape[1]
@@ -26,12 +32,35 @@ class PoolMemory:
             self._host[target] = self._host[source]
 
     def export_block(self, block: int, tokens: int) -> memoryview:
-        for layer in self._layers if tokens < BLOCK_SIZE else ():  # those slots hold an earlier user's text
-            layer.keys[block, :, tokens:] = layer.values[block, :, tokens:] = 0
-        return (self._bytes[block].cpu().numpy() if self._host is None else self._host[block].copy()).data
+        # The copy may wait long for the disk, and pinned memory is too scarce to be held meanwhile.
+        copy = (download(self._bytes[block]) if self._host is None else self._host[block]).copy()
+        if tokens < BLOCK_SIZE:
+            self._clear_slots(copy, first=tokens)
+        return copy.data
 
     def import_block(self, block: int, data: memoryview) -> None:
         if self._host is None:
-            self._bytes[block] = torch.frombuffer(data, dtype=torch.uint8)
+            # The steps run on this stream too, so the next one finds the block in place.
+            pinned = torch.frombuffer(data, dtype=torch.uint8).pin_memory()
+            self._bytes[block].copy_(pinned, non_blocking=True)
         else:
             self._host[block] = np.frombuffer(data, np.uint8)
+
+    def _clear_slots(self, copy: NDArray[np.uint8], first: int) -> None:
+        """They hold an earlier user's text. The copy is viewed as each layer views a block of the pool."""
+        elements = torch.from_numpy(copy).view(self._pool.blocks.dtype)
+        for layer in self._pool.layers:
+            for part in (layer.keys, layer.values):
+                start = part.storage_offset() - self._pool.blocks.storage_offset()
+                elements.as_strided(part.shape[1:], part.stride()[1:], start)[:, first:] = 0
+
+
+def download(source: Tensor) -> NDArray[np.uint8]:
+    """Copies on a stream of its own: after the steps that were launched so far, and beside the later ones."""
+    pinned = torch.empty(source.shape, dtype=torch.uint8, pin_memory=True)
+    # PyTorch lends its streams in turn, from a set for each priority. Graphs are captured on a stream of
+    # the normal priority, so one of a higher priority is never in the middle of a capture.
+    stream = torch.cuda.Stream(source.device, priority=-1)
+    stream.wait_stream(torch.cuda.default_stream(source.device))
+    with torch.cuda.stream(stream):
+        return pinned.copy_(source).numpy()  # which waits for this stream alone
