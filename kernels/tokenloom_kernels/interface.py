@@ -1,10 +1,10 @@
 """What every back end provides: the operations that the engine is written against.
 
-Seven of them make a forward pass, and two more turn its logits into tokens. This file says what each
+Eight of them make a forward pass, and two more turn its logits into tokens. This file says what each
 means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do them fast.
 
 Arithmetic is fp32. Between operations, activations are fp32 on the CPU kernels, and in the model's dtype
-on the other two back ends. The residual stream is fp32 everywhere.
+on the other two back ends. The residual stream and the logits are fp32 everywhere.
 """
 
 import math
@@ -38,6 +38,9 @@ class Kernels(ABC):
     exact = False  # whether a row's bits are the same in any batch
     strip = 1  # outputs in one step along the first dimension of a packed matrix
     self_test = False  # whether it is checked against the reference before it serves
+    # Those checks need examples large enough to be launched in every way that real work is.
+    processors = 1  # among which it shares out a sequence's keys
+    checked_outputs = 130  # a matrix with more is multiplied in the same way as one with this many
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -90,6 +93,13 @@ class Kernels(ABC):
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]"""
+
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
+        """`linear`, with its sums left in fp32. A back end whose activations are narrower overrides it.
+
+        GPT-2's logits lie near -100, where bf16 has steps of 0.5: enough to move a probability by a quarter.
+        """
+        return self.linear(x, head)
 
     # Choosing tokens
 

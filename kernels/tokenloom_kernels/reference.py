@@ -51,6 +51,12 @@ class ReferenceKernels(Kernels):
             return x @ matrix.data.T
         return torch.addmm(matrix.bias, x, matrix.data.T)
 
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
+        if self.dtype == torch.float32:
+            return self.linear(x, head)
+        out = torch.cat([x.float() @ slab.T for slab in self.slabs(head)], dim=1)
+        return out if head.bias is None else out + head.bias
+
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update

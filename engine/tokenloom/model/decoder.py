@@ -49,7 +49,7 @@ class Decoder:
     head: Matrix  # often the embedding table again
 
     def forward(self, batch: PagedBatch, pool: KVPool) -> Tensor:
-        """Gives logits, [outputs, vocabulary], and leaves every token's keys and values in the pool.
+        """Gives logits, [outputs, vocabulary] fp32, and leaves every token's keys and values in the pool.
 
         The batch has the step's tokens end to end, whichever sequences they belong to. So `stream`, `x` and
         `update` are all [tokens, hidden]. Layers compute only through `ops`, the back end's operations, so
@@ -70,4 +70,4 @@ class Decoder:
             x = ops.add_norm(stream, update, layer.mlp_norm)
             update = layer.mlp(ops, x)
         x = ops.add_norm(stream, update, self.final_norm)
-        return ops.linear(x, self.head)
+        return ops.logits(x, self.head)

@@ -20,6 +20,7 @@ from torch import Tensor
 from tokenloom_kernels.cuda.attention_merge import NO_PEAK, merge, new_pieces, padded_head
 from tokenloom_kernels.cuda.attention_plan import EXACT_RUN, EXACT_SPLITS, Launch
 from tokenloom_kernels.cuda.loops import span
+from tokenloom_kernels.cuda.wgmma import finished
 from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -297,7 +298,7 @@ def _walk_keys(
         keep = tl.exp2(peak - higher)
         weight = tl.exp2(scores * scale - higher[:, None])
         mass = mass * keep + tl.sum(weight, 1)
-        mix = tl.dot(weight.to(v.dtype), v, mix * keep[:, None], input_precision="ieee")
+        mix = finished(tl.dot(weight.to(v.dtype), v, mix * keep[:, None], input_precision="ieee"))
         peak = higher
     return peak, mass, mix
 

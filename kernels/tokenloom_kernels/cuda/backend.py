@@ -29,6 +29,8 @@ from tokenloom_kernels.operands import (
     StepShape,
 )
 
+ORDER_OF_SUMS = 2  # like ARITHMETIC_REVISION, for changes to this back end alone
+
 
 class CudaKernels(Kernels):
     def __init__(
@@ -47,12 +49,22 @@ class CudaKernels(Kernels):
         super().__init__(device, dtype)
         self.chip, self.exact, self._capture = chip_of(device), exact, capture
         self.self_test = device.type == "cuda"  # chips, drivers and compilers vary more than any test covers
+        self.processors = self.chip.processors
+        if not INTERPRETED:  # which would take minutes over so many
+            self.checked_outputs = matmul.UNCUT_OUTPUTS
         self._results: dict[int, Tensor] = {}  # by width: where every graph leaves its logits
 
     def describe(self) -> str:
         parts = ["Triton, exact" if self.exact else "Triton and cuBLAS"]
         parts += ["CUDA graphs" if self._capture else "no CUDA graphs", *["interpreted"] * INTERPRETED]
         return ", ".join(parts)
+
+    @property
+    def arithmetic(self) -> str:
+        return f"{super().arithmetic} {ORDER_OF_SUMS}"
+
+    def close(self) -> None:
+        self._results.clear()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
         return LAYOUTS[format].pack(weight, bias, self.dtype, self.device)
@@ -91,11 +103,24 @@ class CudaKernels(Kernels):
         return rowwise.gather_rows(x, rows, x.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self.exact or not LAYOUTS[matrix.format].cublas:
-            out = matmul.linear(x, matrix)
-        else:
+        if self._by_cublas(matrix):
             out = torch.nn.functional.linear(x, matrix.data, matrix.bias)
+        else:
+            out = matmul.linear(x, matrix, self.dtype)
         return out[:, : matrix.outputs]
+
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
+        if self.dtype == torch.float32:
+            return self.linear(x, head)
+        # PyTorch has no `out_dtype` on a CPU, which is where the interpreter runs.
+        if self._by_cublas(head) and head.bias is None and not INTERPRETED:
+            out = torch.mm(x, head.data.T, out_dtype=torch.float32)
+        else:
+            out = matmul.linear(x, head, torch.float32)
+        return out[:, : head.outputs]
+
+    def _by_cublas(self, matrix: Matrix) -> bool:
+        return LAYOUTS[matrix.format].cublas and not self.exact
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.add_norm(residual, update, norm, self.dtype)

@@ -1,7 +1,9 @@
 """y = x W^T + b with an order of sums that no batch changes, for `--exact` and for int8.
 
-cuBLAS picks its algorithm by the number of rows, and splits the inputs among programs when there are
-few. Here one program sums an output from its first input to its last, whatever the tile.
+A matrix with few outputs gives one row too few programs to fill the card, so its inputs are cut into parts
+that are summed apart. cuBLAS does that too, but chooses the cut by the number of rows. Here it follows from
+the matrix alone. With few rows each part gets a program, and a second kernel adds the parts up. With many,
+one program takes the parts in turn. Both do the same additions in the same order.
 
 The product is computed transposed, as W x^T. The weights then fill the long side of the tensor cores'
 tile, so one row and a thousand use the same instruction.
@@ -16,9 +18,15 @@ from torch import Tensor
 
 from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
+from tokenloom_kernels.cuda.matrices import ALIGNED_OUTPUTS
+from tokenloom_kernels.cuda.wgmma import finished
 from tokenloom_kernels.operands import Matrix
 
 GROUP = tl.constexpr(int8.GROUP)
+COLUMNS = tl.constexpr(512)  # of a row, whose parts one program adds up
+PROGRAMS = 256  # that one row should have: two for each processor of a large card
+LEAST_PART = 512  # inputs: a shorter part would end before its pipeline had filled
+FEW_ROWS = 256  # more fill the card as it is, and their parts would crowd its cache
 
 
 class Tile(NamedTuple):
@@ -35,29 +43,44 @@ SOME = Tile(outputs=64, rows=64, inputs=64, warps=4, stages=5)
 MANY = Tile(outputs=128, rows=128, inputs=64, warps=8, stages=4)
 FP32 = Tile(outputs=64, rows=16, inputs=16, warps=4, stages=3)
 
+UNCUT_OUTPUTS = (PROGRAMS // 2 + 1) * FEW.outputs  # no matrix with this many is cut into parts
+
 
 def choose_tile(rows: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return FP32
-    return FEW if rows <= FEW.rows else SOME if rows <= 2 * MANY.rows else MANY
+    return FEW if rows <= FEW.rows else SOME if rows <= FEW_ROWS else MANY
 
 
-def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """[rows, padded outputs]"""
-    rows, outputs = x.shape[0], matrix.data.shape[0]
-    tile, out = choose_tile(rows, x.dtype), x.new_empty(rows, outputs)
+def count_parts(outputs: int, inputs: int) -> int:
+    """How many equal parts a sum is cut into. Each is a whole number of tiles in every dtype."""
+    most = min(PROGRAMS // ceil_div(outputs, FEW.outputs), inputs // LEAST_PART)
+    tiles = ceil_div(inputs, FEW.inputs)
+    return next((parts for parts in range(most, 1, -1) if tiles % parts == 0), 1)
+
+
+def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """[rows, padded outputs], in `dtype`."""
+    rows, width = x.shape[0], matrix.outputs + -matrix.outputs % ALIGNED_OUTPUTS
+    tile, parts = choose_tile(rows, x.dtype), count_parts(matrix.outputs, matrix.inputs)
+    shares = parts if rows <= FEW_ROWS else 1  # programs that share one sum
+    out = x.new_empty(rows, width, dtype=dtype)
+    sums = out if shares == 1 else x.new_empty(shares, rows, width, dtype=torch.float32)
     # Programs that share weights are neighbours, so the weights come from memory once.
-    _linear[ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)](
+    _linear[ceil_div(rows, tile.rows), ceil_div(width, tile.outputs), shares](
         x,
         matrix.data,
         matrix.scales,
-        matrix.bias,
-        out,
+        matrix.bias if shares == 1 else None,
+        sums,
         rows,
-        outputs,
+        matrix.outputs,
+        width,
         x.stride(0),
         INPUTS=matrix.inputs,
         STORED=matrix.data.shape[1],
+        PART=ceil_div(matrix.inputs, FEW.inputs) // parts * FEW.inputs,
+        OWN_PARTS=parts // shares,
         TILE_OUTPUTS=tile.outputs,
         TILE_ROWS=tile.rows,
         TILE_INPUTS=tile.inputs,
@@ -65,10 +88,12 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
         num_stages=tile.stages,
         maxnreg=255,  # left alone, the assembler spills to fit more programs than shared memory allows
     )
+    if shares > 1:
+        _add_parts[rows, ceil_div(width, COLUMNS.value)](sums, matrix.bias, out, matrix.outputs, width, parts)
     return out
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "outputs"])
 def _linear(
     x: tl.tensor,
     weights: tl.tensor,
@@ -77,30 +102,67 @@ def _linear(
     out: tl.tensor,
     rows: tl.int32,
     outputs: tl.int32,
+    width: tl.int32,
     stride: tl.int32,
     INPUTS: tl.constexpr,
     STORED: tl.constexpr,  # inputs in a row of the weights
+    PART: tl.constexpr,  # inputs in a part
+    OWN_PARTS: tl.constexpr,  # that one program sums: one, or all
     TILE_OUTPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
+    """One program for a tile of rows and outputs, and a share of the inputs. out is [shares, rows, width].
+
+    Order of sums: fp32. A part starts from zero and takes its inputs in rising order. The parts are added
+    from the first to the last, and then the bias.
+    """
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[None, :]
     output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
-    lanes = tl.arange(0, TILE_INPUTS)
-    # Past the edge, the last row or output is read again and never stored.
+    share, lanes = tl.program_id(2), tl.arange(0, TILE_INPUTS)
+    # Past the edge, the last row or output is read again, and nobody uses the result.
     w_rows = tl.minimum(output, outputs - 1)
     w_cells = weights + w_rows * STORED + lanes[None, :]
     x_cells = x + tl.minimum(row, rows - 1) * stride + lanes[:, None]
-    sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        if INPUTS % TILE_INPUTS == 0:
+    part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    for offset in range(0, OWN_PARTS * PART, TILE_INPUTS):  # one loop, so that its pipeline fills once
+        start = share * PART + offset
+        if INPUTS % GROUP == 0:
             w, some = tl.load(w_cells + start), tl.load(x_cells + start)
         else:
             w = tl.load(w_cells + start, start + lanes[None, :] < INPUTS, other=0)
             some = tl.load(x_cells + start, start + lanes[:, None] < INPUTS, other=0.0)
-        if scales is not None:  # a tile's inputs lie within one group
+        if scales is None:
+            part = tl.dot(w, some, part, input_precision="ieee")
+        else:  # a tile's inputs lie within one group
             w = w.to(some.dtype) * tl.load(scales + w_rows * (STORED // GROUP) + start // GROUP)
-        sums = tl.dot(w, some, sums, input_precision="ieee")
+            part = finished(tl.dot(w, some, part, input_precision="ieee"))
+        if OWN_PARTS > 1 and (offset + TILE_INPUTS) % PART == 0:
+            total += part
+            part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    if OWN_PARTS == 1:
+        total = part
     if bias is not None:
-        sums += tl.load(bias + output, output < outputs, other=0.0).to(tl.float32)
-    tl.store(out + row * outputs + output, sums, (row < rows) & (output < outputs))
+        total += tl.load(bias + w_rows).to(tl.float32)
+    tl.store(out + (share * rows + row) * width + output, total, (row < rows) & (output < width))
+
+
+@triton.jit(do_not_specialize=["outputs"])
+def _add_parts(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.int32,
+    width: tl.int32,
+    PARTS: tl.constexpr,
+) -> None:
+    """parts is [PARTS, rows, width] fp32. It ends the sum as `_linear` would have."""
+    row, rows = tl.program_id(0), tl.num_programs(0)
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (part * rows + row) * width + at, at < width, other=0.0)
+    if bias is not None:
+        total += tl.load(bias + at, at < outputs, other=0.0).to(tl.float32)
+    tl.store(out + row * width + at, total, at < width)
