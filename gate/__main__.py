@@ -1,105 +1,98 @@
-"""python -m gate [--rehearse] [--out FOLDER]
-
-Sections are processes, so that one's crash or hang hides no other's result. They all start at once and
-compile side by side; those that time something then take turns at the GPU.
-"""
+"""Checks and times the CUDA path. Each section is a process, so that a crash or a hang spoils no other."""
 
 import argparse
-import json
+import math
 import os
+import resource
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from gate.report import Result, show, summary
-from gate.turns import PREPARING_SECONDS, turn
+from gate.process import ROOT, SectionProcess
+from gate.report import Report
+from gate.schedule import Limits, Schedule
+from gate.sections import all_sections, choose
+from gate.targets import all_targets
 
-ROOT = Path(__file__).parents[1]
-DEADLINE_SECONDS = 450
+DEADLINE_SECONDS = 560  # which leaves time to stop and to report within ten minutes
+SECTION_SECONDS = 360
+TURN_SECONDS = 90
+MEMORY_SHARE = 0.92  # of the card's free memory. The rest is for sections that take more than they declare.
 PACKAGES = ("engine", "kernels", "weights", "bench", "tests", ".")
-CHECKS = ("operations", "attention", "engine")
 
 
-def sections(rehearse: bool) -> dict[str, list[str]]:
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "gate.shard"]
-    # A rehearsal proves the gate's own code. `make test` runs all of these checks in the interpreter.
-    pytest += ["-k", "padding_token or behind_the_window or reads_the_device"] * rehearse
-    shards = 1 if rehearse else 3
-    checks = {
-        f"check {name} {shard + 1}": [
-            *pytest,
-            f"tests/kernels/cuda/test_{name}.py",
-            "--shard",
-            str(shard),
-            str(shards),
-        ]
-        for name in CHECKS
-        for shard in range(shards)
-    }
-    models = ["tiny-llama"] if rehearse else ["gpt2", "llama-1b", "llama-8b"]
-    timings = [
-        "machine",
-        "attention",
-        f"sweep {models[len(models) // 2]}",
-        *(f"{who} {model}" for model in models for who in ("ours", "peer")),
-    ]
-    return checks | {name: ["-m", "gate.timings", *name.split()] for name in timings}
-
-
-def run(name: str, arguments: list[str], logs: Path, timed: bool) -> Result:
-    log, start, check = logs / f"{name}.log", time.monotonic(), name.startswith("check")
-    deadline = start + (PREPARING_SECONDS if check else DEADLINE_SECONDS)
-    with log.open("w") as file, turn(alone=False) if check else nullcontext():
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=ROOT, stdout=file, stderr=file, start_new_session=True
+def limits_for(rehearse: bool) -> Limits:
+    cores = os.cpu_count() or 1
+    if rehearse:  # its figures mean nothing, so pauses would only make it slow
+        return Limits(math.inf, cores, math.inf, math.inf, math.inf, pauses=False)
+    # In another process, so that this one holds nothing on the card.
+    start, question = time.monotonic(), "import torch; print(torch.cuda.mem_get_info()[0])"
+    answer = subprocess.run([sys.executable, "-c", question], capture_output=True, text=True)
+    if answer.returncode:
+        error = answer.stderr.strip().rpartition("\n")[2]
+        sys.exit(
+            f"PyTorch finds no GPU ({error}). "
+            "`tokenloom doctor` says why, and `make gpu-rehearse` needs none."
         )
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(deadline - time.monotonic() if timed else None)
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            print("\nStopped at the gate's deadline.", file=file)
-    lines = log.read_text().splitlines()
-    figures = dict(json.loads(line.removeprefix("figure ")) for line in lines if line.startswith("figure "))
-    return Result(name, process.wait() == 0, time.monotonic() - start, figures, lines[-15:])
+    gigabytes, seconds_left = int(answer.stdout) / 1e9, DEADLINE_SECONDS - (time.monotonic() - start)
+    return Limits(MEMORY_SHARE * gigabytes, cores, seconds_left, SECTION_SECONDS, TURN_SECONDS)
 
 
-def main(scratch: Path) -> int:
-    parser = argparse.ArgumentParser(prog="python -m gate", description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="in Triton's interpreter, at tiny shapes")
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", ROOT / "build/gate")))
-    options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
+def set_up_environment(rehearse: bool, out: Path, scratch: str) -> None:
+    """The sections inherit all of this."""
     os.environ |= {
         "PYTHONPATH": os.pathsep.join(str(ROOT / package) for package in PACKAGES),
-        "TRITON_INTERPRET": str(int(options.rehearse)),
-        "GATE_LOCK": str(scratch / "lock"),
-        "GATE_OUT": str(options.out.resolve()),
+        "TRITON_INTERPRET": str(int(rehearse)),
+        "GATE_OUT": str(out.resolve()),
+        "GATE_SCRATCH": scratch,
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # whatever else is installed only slows the checks' start
     }
-    if options.rehearse:
+    if rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]):
-        sys.exit("PyTorch finds no GPU. `tokenloom doctor` says why, and `make gpu-rehearse` needs none.")
+    # A section that runs out of time is aborted, which could otherwise dump gigabytes of core.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    planned = sections(options.rehearse)
-    with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(planned)) as pool:
-        results = list(
-            pool.map(lambda section: run(*section, scratch, not options.rehearse), planned.items())
-        )
-    logs = (f"==== {name}\n{(scratch / f'{name}.log').read_text()}\n" for name in planned)
-    (options.out / "gate.log").write_text("".join(logs))
-    report = summary(results, options.rehearse)
-    (options.out / "gate.json").write_text(json.dumps(report, indent=1))
-    show(report)
-    print(f"The report and the log are in {options.out}.")
-    return not all(result.passed for result in results)
+
+def main(scratch: str) -> int:
+    parser = argparse.ArgumentParser(prog="python -m gate", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="SECTION", help="a name or the start of one; default: all"
+    )
+    parser.add_argument("--list", action="store_true", help="name the sections in their order, and run none")
+    parser.add_argument("--rehearse", action="store_true", help="in Triton's interpreter, at tiny shapes")
+    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", ROOT / "build/gate")))
+    options = parser.parse_intermixed_args()
+    try:
+        sections = choose(all_sections(options.rehearse), options.names)
+    except LookupError as error:
+        parser.error(str(error))
+    if options.list:
+        print(*(section.name for section in sections), sep="\n")
+        return 0
+
+    set_up_environment(options.rehearse, options.out, scratch)
+    limits = limits_for(options.rehearse)
+    options.out.mkdir(parents=True, exist_ok=True)
+    processes = [SectionProcess(section) for section in sections]
+    report = Report(processes, all_targets(options.rehearse), options.out, options.rehearse)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too stops the sections
+    try:
+        Schedule(processes, limits).run(report.save)
+    except KeyboardInterrupt:
+        print("The gate was interrupted.")
+    report.show()
+    if not all(process.status == "passed" for process in processes):
+        return 1
+    unmeasured = [name for name, target in report.summary()["targets"].items() if target["measured"] is None]
+    if unmeasured and not options.names:
+        sys.exit(f"No section gives the figures for {unmeasured}. Check their names in gate/targets.py.")
+    return 0
 
 
 with tempfile.TemporaryDirectory() as folder:
-    sys.exit(main(Path(folder)))
+    sys.exit(main(folder))

@@ -1,93 +1,102 @@
-"""Turns the sections' figures into the targets' terms, as JSON and as a table."""
+"""Keeps gate.json and gate.log up to date while the sections run, so that a killed run loses nothing."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import json
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
-VERSION = 1
+from gate.process import SectionProcess
+from gate.targets import Target
 
-Figures = dict[str, Any]
-
-
-class Result(NamedTuple):
-    name: str
-    passed: bool
-    seconds: float
-    figures: Figures
-    last_lines: list[str]
+VERSION = 2
+LAST_LINES = 15  # of a section's log, which stand in gate.json too
+LOG_CHARACTERS = 400_000  # for each section, so that one's flood can't make the file too large to fetch
 
 
-def targets(small: str, large: str) -> dict[str, tuple[float, Callable[[Figures], float]]]:
-    """Each is met from its number up."""
+class Report:
+    def __init__(
+        self, processes: list[SectionProcess], targets: dict[str, Target], folder: Path, rehearsal: bool
+    ) -> None:
+        self.processes, self.targets, self.folder, self.rehearsal = processes, targets, folder, rehearsal
+        self._saved = [("", 0)] * len(processes)  # each one's status, and the length of its log
 
-    def ratio(top: str, bottom: str) -> Callable[[Figures], float]:
-        return lambda figures: figures[top] / figures[bottom]
+    def summary(self) -> dict[str, Any]:
+        figures = {
+            f"{process.section.name}: {name}": value
+            for process in self.processes
+            for name, value in process.figures.items()
+        }
+        sections = {
+            process.section.name: {
+                "status": process.status,
+                "seconds": process.seconds,
+                "last_lines": [line for line in process.log.splitlines() if line][-LAST_LINES:],
+            }
+            for process in self.processes
+        }
+        targets = {
+            name: {"wanted": target.wanted, "measured": target.measure(figures)}
+            for name, target in self.targets.items()
+        }
+        return {
+            "version": VERSION,
+            "rehearsal": self.rehearsal,
+            "sections": sections,
+            "figures": figures,
+            "targets": targets,
+        }
 
-    decode, bandwidth = f"ours {small}: decode tok/s", "machine: copy GB/s"
-    return {
-        "1B decode / bandwidth": (0.55, ratio(f"ours {small}: decode GB/s", bandwidth)),
-        "8B decode / bandwidth": (0.75, ratio(f"ours {large}: decode GB/s", bandwidth)),
-        "1B decode / transformers eager": (4, ratio(decode, f"peer {small}: eager decode tok/s")),
-        "1B decode / transformers compiled": (1, ratio(decode, f"peer {small}: compiled decode tok/s")),
-        "8B prefill / matrix throughput": (0.55, ratio(f"ours {large}: prefill TFLOP/s", "machine: TFLOP/s")),
-        "Attention prefill / fused": (0.8, ratio("attention: fused prefill ms", "attention: prefill ms")),
-        "Attention decode / bandwidth": (0.7, ratio("attention: decode GB/s", bandwidth)),
-        "24 GB / memory for a long 8B prompt": (1, lambda figures: 24 / figures[f"ours {large}: peak GB"]),
-        **{
-            f"Exact / default, {label} {work}": (
-                1 / 1.15,
-                ratio(f"ours {model}: exact {work} tok/s", f"ours {model}: {work} tok/s"),
+    def save(self) -> None:
+        """Writes both files if there is any news, and says which sections have started or ended."""
+        state = [(process.status, len(process.log)) for process in self.processes]
+        if state == self._saved:
+            return
+        logs = [
+            f"==== {each.section.name}: {each.status}\n{shortened(each.log)}\n" for each in self.processes
+        ]
+        self._replace("gate.log", "".join(logs))
+        self._replace("gate.json", json.dumps(self.summary(), indent=1))
+        for process, (status, _) in zip(self.processes, self._saved, strict=True):
+            if process.status not in (status, "not started"):
+                print(f"{process.section.name}: {process.status}", flush=True)
+        self._saved = list(state)
+
+    def show(self) -> None:
+        summary, table = self.summary(), Table("", "Result", "", box=None)
+        for name, section in summary["sections"].items():
+            status = section["status"]
+            table.add_row(
+                name, status if status == "passed" else status.upper(), f"{section['seconds']:.0f} s"
             )
-            for label, model in (("1B", small), ("8B", large))
-            for work in ("decode", "batch", "prefill")
-        },
-    }
+            if status in ("failed", "out of time"):
+                print(f"--- {name}", *section["last_lines"], sep="\n")
+        for name, value in summary["figures"].items():
+            table.add_row(name, f"{value:.4g}" if isinstance(value, float) else escape(str(value)))
+        for name, target in summary["targets"].items():
+            wanted, measured = target["wanted"], target["measured"]
+            if measured is None:
+                table.add_row(name, "not measured")
+            else:
+                verdict = f"{'met' if measured >= wanted else 'MISSED'}: {wanted:.2f}"
+                table.add_row(name, f"{measured:.2f}", "" if self.rehearsal else verdict)
+        Console(width=110).print(table)
+        if self.rehearsal:
+            print("A rehearsal: these figures time Triton's interpreter, and say nothing about a GPU.")
+        print(f"The report and the log are in {self.folder}.")
+
+    def _replace(self, name: str, text: str) -> None:
+        """By renaming, so that a kill never leaves half a file."""
+        part = self.folder / "gate.part"
+        part.write_text(text, encoding="utf-8")
+        part.replace(self.folder / name)
 
 
-def summary(results: list[Result], rehearsal: bool) -> dict[str, Any]:
-    figures = {
-        f"{result.name}: {name}": value for result in results for name, value in result.figures.items()
-    }
-    reached = {}
-    for name, (wanted, measure) in targets(
-        *["tiny-llama"] * 2 if rehearsal else ["llama-1b", "llama-8b"]
-    ).items():
-        try:
-            reached[name] = {"wanted": wanted, "measured": measure(figures)}
-        except KeyError:
-            if all(result.passed for result in results):
-                raise
-    sections = {
-        result.name: {"passed": result.passed, "seconds": result.seconds, "last_lines": result.last_lines}
-        for result in results
-    }
-    return {
-        "version": VERSION,
-        "rehearsal": rehearsal,
-        "sections": sections,
-        "figures": figures,
-        "targets": reached,
-    }
-
-
-def show(report: dict[str, Any]) -> None:
-    console, table = Console(width=110), Table("", "Result", "", box=None)
-    for name, section in report["sections"].items():
-        table.add_row(name, "passed" if section["passed"] else "FAILED", f"{section['seconds']:.0f} s")
-        if not section["passed"]:
-            print(f"--- {name}", *section["last_lines"], sep="\n")
-    for name, value in report["figures"].items():
-        table.add_row(name, f"{value:.4g}" if isinstance(value, float) else escape(str(value)))
-    for name, target in report["targets"].items():
-        verdict = "met" if target["measured"] >= target["wanted"] else "MISSED"
-        table.add_row(
-            name,
-            f"{target['measured']:.2f}",
-            "" if report["rehearsal"] else f"{verdict}: {target['wanted']:.2f}",
-        )
-    console.print(table)
-    if report["rehearsal"]:
-        print("A rehearsal: these figures time Triton's interpreter, and say nothing about a GPU.")
+def shortened(log: str) -> str:
+    """The first failure is near the start of a log, and the tracebacks of a hang are at its end."""
+    if len(log) <= LOG_CHARACTERS:
+        return log
+    half = LOG_CHARACTERS // 2
+    return f"{log[:half]}\n[{len(log) - 2 * half:,} characters are left out]\n{log[-half:]}"

@@ -7,26 +7,36 @@ from typing import Any
 
 from tokenloom.cache.prefix import scope_of
 from tokenloom.core.thread import EngineThread
-from tokenloom.errors import GenerationError, RequestError
+from tokenloom.errors import RequestError
 from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
 
 
 def stream_words(thread: EngineThread, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A completion request's body to its chunks."""
-    runner, events = thread.engine.runner, SimpleQueue[TokenEvent]()
+    events = SimpleQueue[TokenEvent]()
+    thread.submit([request_of(thread, body)], events.put)
+    while True:
+        event = events.get()
+        yield from chunks_of(event)
+        if event.outcome:
+            return
+
+
+def request_of(thread: EngineThread, body: dict[str, Any]) -> Request:
+    runner = thread.engine.runner
     prompt = [zlib.crc32(word.encode()) % runner.decoder.spec.vocab_size for word in body["prompt"].split()]
     if len(prompt) + body["max_tokens"] > runner.context:
         raise RequestError(f"The prompt and the reply don't fit the context of {runner.context} tokens.")
     params, scope = SamplingParams(temperature=0, speculate=False), scope_of("", body.get("cache_salt", ""))
-    thread.submit(
-        [Request(prompt=prompt, params=params, max_tokens=body["max_tokens"], scope=scope)], events.put
-    )
-    while True:
-        event = events.get()
-        yield {"choices": [{"text": "".join(f" {each.token}" for each in event.sampled)}]}
-        if outcome := event.outcome:
-            if outcome.error:
-                raise GenerationError(outcome.error)
-            yield {"usage": {"prompt_tokens": len(prompt), "completion_tokens": outcome.generated_tokens}}
-            return
+    return Request(prompt=prompt, params=params, max_tokens=body["max_tokens"], scope=scope)
+
+
+def chunks_of(event: TokenEvent) -> Iterator[dict[str, Any]]:
+    """As a server would stream it: the new text, and at the end the usage or an error."""
+    yield {"choices": [{"text": "".join(f" {each.token}" for each in event.sampled)}]}
+    if (outcome := event.outcome) and outcome.error:
+        yield {"error": outcome.error}
+    elif outcome:
+        usage = {"prompt_tokens": len(event.request.prompt), "completion_tokens": outcome.generated_tokens}
+        yield {"usage": usage}
