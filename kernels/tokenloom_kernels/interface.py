@@ -38,7 +38,8 @@ class Kernels(ABC):
     exact = False  # whether a row's bits are the same in any batch
     strip = 1  # outputs in one step along the first dimension of a packed matrix
     self_test = False  # whether it is checked against the reference before it serves
-    # Those checks need examples large enough to be launched in every way that real work is.
+    plain_formats = False  # whether it rounds to a weight format exactly as the reference does
+    # The checks need examples large enough to be launched in every way that real work is.
     processors = 1  # among which it shares out a sequence's keys
     checked_outputs = 130  # a matrix with more is multiplied in the same way as one with this many
 

@@ -40,6 +40,8 @@ from tokenloom_kernels.operands import (
 
 
 class ReferenceKernels(Kernels):
+    plain_formats = True
+
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.data[ids].float()
 

@@ -18,7 +18,7 @@ from tokenloom_weights.synthetic import spec_of
 
 # Everything else in the interface is an operation, so a new one is tested here without being listed.
 NOT_OPERATIONS = {"pack", "unpack", "block_elements", "new_pool", "describe"}
-OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS)
+OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS | {"logits"})
 
 
 def spoilt(result):
@@ -34,22 +34,20 @@ def failed_checks(operation, spec, when=lambda *arguments: True):
     return [check.name for check in check_kernels(kernels, spec) if check.failure]
 
 
-def doctor():
-    done = CliRunner().invoke(app, ["doctor", "--device", "cpu"])
+def doctor(*flags):
+    done = CliRunner().invoke(app, ["doctor", "--device", "cpu", *flags])
     return done.exit_code, dict(re.findall(r"^  (\w[\w ]*?)  +(ok|FAILED)", done.stdout, re.MULTILINE))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_fault_in_any_operation_fails_a_check(operation):
-    assert ("embed" if operation == "take_rows" else operation) in failed_checks(
-        operation, spec_of("tiny-llama")
-    )
+    assert operation in failed_checks(operation, spec_of("tiny-llama"))
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_a_fault_in_one_formats_product_fails_that_formats_check(format):
     failed = failed_checks("linear", spec_of("tiny-llama"), lambda x, matrix: matrix.format == format)
-    assert failed == [f"{format.name}_linear".removeprefix("float_")]
+    assert failed == [f"{format.name}_{name}".removeprefix("float_") for name in ("linear", "logits")]
 
 
 def test_a_fault_that_only_a_later_layer_would_meet_fails_a_check():
@@ -58,10 +56,16 @@ def test_a_fault_that_only_a_later_layer_would_meet_fails_a_check():
     assert failed_checks("attention", spec, lambda *given: given[-1] == 9) == ["attention"]
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_the_doctor_passes_in_other_dtypes_too(dtype):
+    status, verdicts = doctor("--dtype", dtype)
+    assert (status, set(verdicts.values())) == (0, {"ok"})
+
+
 def test_the_doctor_passes_every_check_here_and_reports_a_broken_kernel(monkeypatch):
     status, verdicts = doctor()
     assert (status, set(verdicts.values())) == (0, {"ok"})
-    assert verdicts.keys() == {*OPERATIONS, "int8_linear", "recorded steps"} - {"take_rows"}
+    assert verdicts.keys() == {*OPERATIONS, "int8_embed", "int8_linear", "int8_logits", "recorded steps"}
 
     right = CpuKernels.score
     monkeypatch.setattr(CpuKernels, "score", lambda *given: spoilt(right(*given)))

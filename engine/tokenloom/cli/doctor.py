@@ -57,8 +57,8 @@ def doctor(
                     results[name] = f"FAILED at the widths of {shape}: {failure}"
                     cures.add("--kernels reference works around a failed kernel, slowly.")
         weights = RandomWeights(small["tiny-llama"], device)
-        decoder = load_decoder(weights, kernels, 64, choose_formats(weights))
-        name, failure = check_recordings(Runner(decoder, 2, StepShape(8, 8, 8, 8), 64))
+        decoder = load_decoder(weights, kernels, 256, choose_formats(weights))
+        name, failure = check_recordings(Runner(decoder, 64, StepShape(64, 16, 16, 64), 256))
         results[name] = f"FAILED: {failure}" if failure else "ok"
         if failure:
             cures.add("--no-cuda-graphs works around a failed recording.")

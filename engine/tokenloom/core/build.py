@@ -1,6 +1,7 @@
 """Puts an engine together from weights, a back end and options."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -97,6 +98,7 @@ def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> 
     def runner_for(decoder: Decoder, blocks: int) -> Runner:
         return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))
 
+    return_freed_memory()  # or the weights would settle in what the checks left, and look smaller
     before = reserved_memory(kernels.device)
     decoders = [
         load_decoder(model, kernels, min(sizes.context, model.spec.max_context), formats)
@@ -104,9 +106,9 @@ def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> 
     ]
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
-        for decoder in decoders:
-            runner_for(decoder, 1).rehearse()
+        return_freed_memory()
         taken = max(taken, reserved_memory(kernels.device) - before)
+        taken += working_memory(runner_for(decoder, 1) for decoder in decoders)
         sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     runners = [runner_for(decoder, sizes.blocks) for decoder in decoders]
     for runner in runners:
@@ -115,3 +117,17 @@ def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> 
         else:
             runner.record()
     return runners, sizes
+
+
+def working_memory(runners: Iterable[Runner]) -> int:
+    """The bytes that steps will need on a GPU, beside the weights and the pool."""
+    most = 0
+    for runner in runners:  # they take turns, and so reuse each other's memory
+        kernels, before = runner.kernels, reserved_memory(runner.kernels.device)
+        runner.rehearse()
+        step = reserved_memory(kernels.device) - before
+        logits = runner.largest.outputs * runner.decoder.spec.vocab_size * torch.float32.itemsize
+        # Sampling may copy the logits. Graphs keep a step's memory to themselves, and room for its logits.
+        most = max(most, (step + logits) * (2 if kernels.recorded_shapes(runner.largest) else 1))
+        return_freed_memory()
+    return most

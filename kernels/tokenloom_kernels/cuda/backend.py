@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels import plain_pool
-from tokenloom_kernels.cuda import matmul, rowwise, sampling
+from tokenloom_kernels.cuda import matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
@@ -33,6 +33,8 @@ ORDER_OF_SUMS = 2  # like ARITHMETIC_REVISION, for changes to this back end alon
 
 
 class CudaKernels(Kernels):
+    plain_formats = True
+
     def __init__(
         self, device: torch.device, dtype: torch.dtype, exact: bool = False, capture: Capture | None = None
     ) -> None:
@@ -148,4 +150,4 @@ class CudaKernels(Kernels):
         return sampling.sample(logits, batch)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
-        return sampling.score(logits, tokens, count)
+        return scoring.score(logits, tokens, count)

@@ -80,6 +80,7 @@ def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         INPUTS=matrix.inputs,
         STORED=matrix.data.shape[1],
         PART=ceil_div(matrix.inputs, FEW.inputs) // parts * FEW.inputs,
+        WHOLE_TILES=matrix.inputs % FEW.inputs == 0,
         OWN_PARTS=parts // shares,
         TILE_OUTPUTS=tile.outputs,
         TILE_ROWS=tile.rows,
@@ -107,6 +108,7 @@ def _linear(
     INPUTS: tl.constexpr,
     STORED: tl.constexpr,  # inputs in a row of the weights
     PART: tl.constexpr,  # inputs in a part
+    WHOLE_TILES: tl.constexpr,  # the last part ends where the inputs do
     OWN_PARTS: tl.constexpr,  # that one program sums: one, or all
     TILE_OUTPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -128,7 +130,7 @@ def _linear(
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for offset in range(0, OWN_PARTS * PART, TILE_INPUTS):  # one loop, so that its pipeline fills once
         start = share * PART + offset
-        if INPUTS % GROUP == 0:
+        if WHOLE_TILES:
             w, some = tl.load(w_cells + start), tl.load(x_cells + start)
         else:
             w = tl.load(w_cells + start, start + lanes[None, :] < INPUTS, other=0)

@@ -1,8 +1,15 @@
-"""Picks and scores tokens on the device. One program takes a row, in a few passes and with no sort.
+"""Picks tokens on the device, with no sort, and with each row spread over many processors.
 
-Greedy is one pass. A draw is one more, and top-p only tests the winner: if too much probability lies
-above it, it and all below it are out, and the draw is made again among the rest. Top-k bisects for its
-threshold.
+First each row gets its cut, the least logit that top-k keeps, from the peaks of `shortlist`. That already
+settles a greedy row. The rest go through rounds, in which every slice of a row has a program of its own. A
+round looks at the tokens above a floor: it weighs them, and draws one of them.
+
+Round 0 has no floor, so it gives the whole weight and a first pick. Top-p then only tests that pick, which is
+the next round's floor. If too much weight lies above, the pick and all below it are out, and that round's
+draw takes its place. Nearly every row is settled after ROUNDS, and one program finishes each that isn't.
+
+Slices and rounds are the same in any batch, and so are the picks. Cuts and floors are raw logits, which every
+program reads alike, so that ties are always seen as ties.
 """
 
 import torch
@@ -11,14 +18,26 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_kernels import interface, noise
+from tokenloom_kernels.cuda.attention_plan import ceil_div
+from tokenloom_kernels.cuda.logit_edits import edited
 from tokenloom_kernels.cuda.loops import span
-from tokenloom_kernels.operands import SampleBatch, Scores
+from tokenloom_kernels.cuda.rowwise import power_of_two
+from tokenloom_kernels.cuda.shortlist import (
+    BUNCH,
+    INFINITY,
+    LANES,
+    WARPS,
+    best_after,
+    find_peaks,
+    kth_largest,
+    make_shortlist,
+    read,
+    winner,
+)
+from tokenloom_kernels.operands import SampleBatch
 
-WARPS, REGISTERS = 16, 128
-LANES = tl.constexpr(4096)  # tokens looked at together
-EDITS_TOGETHER = tl.constexpr(256)
+ROUNDS = tl.constexpr(3)  # with a top-p of 0.9, one row in 200 needs more
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
-INFINITY = tl.constexpr(float("inf"))
 NEGLIGIBLE = tl.constexpr(-2 * noise.NOISE_SPAN)  # scaled logits below this add nothing to an fp32 sum
 MIX_A, MIX_B = tl.constexpr(noise.MIX_A), tl.constexpr(noise.MIX_B)
 DROPPED_BITS, UNIFORM_STEP = tl.constexpr(32 - noise.UNIFORM_BITS), tl.constexpr(2.0**-noise.UNIFORM_BITS)
@@ -26,214 +45,174 @@ DROPPED_BITS, UNIFORM_STEP = tl.constexpr(32 - noise.UNIFORM_BITS), tl.constexpr
 
 def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     rows, vocabulary = logits.shape
-    # With or without edits, and always with aligned rows, so that one compiled kernel sees every row.
-    room = logits.new_empty(rows, vocabulary + -vocabulary % 16, dtype=torch.float32)
-    logits = room[:, :vocabulary].copy_(logits)
-    if batch.edit_tokens.shape[0]:
-        edits = (batch.edit_starts, batch.edit_tokens, batch.edit_penalties, batch.edit_shifts)
-        _edit[(rows,)](logits, logits.stride(0), *edits)
-    if masked := batch.masked_rows.shape[0]:
-        words = batch.masks.shape[0] // masked
-        grid = (masked, -(-vocabulary // LANES.value))
-        _mask[grid](logits, logits.stride(0), batch.masked_rows, batch.masks, words, vocabulary)
+    logits, slices = edited(logits, batch), ceil_div(vocabulary, LANES.value)
     picks = logits.new_empty(rows, dtype=torch.int32)
-    settings = (batch.temperatures, batch.top_ks, batch.top_ps, batch.min_ps, batch.noise_keys)
-    _sample[(rows,)](
-        logits, logits.stride(0), *settings, picks, vocabulary, num_warps=WARPS, maxnreg=REGISTERS
-    )
+    bounds = logits.new_empty(rows, 2)  # each row's peak and cut
+    # What each slice found: its weight, its best noisy logit and that token, whose id is exact in fp32.
+    findings = logits.new_empty(rows, ROUNDS.value, 3, power_of_two(slices))
+    common = (logits, logits.stride(0), picks, bounds, batch.temperatures)
+    _cut[(rows,)](*common, batch.top_ks, *find_peaks(logits), vocabulary, num_warps=WARPS)
+    drawing = (*common, batch.top_ps, batch.min_ps, batch.noise_keys, findings, vocabulary, findings.shape[3])
+    for done in range(ROUNDS.value):
+        _round[rows, slices](*drawing, done, num_warps=WARPS)
+    _finish[(rows,)](*drawing, num_warps=WARPS)
     return picks
 
 
-def score(logits: Tensor, tokens: Tensor, count: int) -> Scores:
-    rows, vocabulary = logits.shape
-    count = min(count, vocabulary)
-    asked = logits.new_empty(rows, 1 + count, dtype=torch.int32)
-    logprobs = logits.new_empty(rows, 1 + count, dtype=torch.float32)
-    _score[(rows,)](logits, logits.stride(0), tokens, asked, logprobs, count, vocabulary, num_warps=WARPS)
-    return Scores(logprobs[:, 0], asked[:, 1:], logprobs[:, 1:])
-
-
 @triton.jit
-def _edit(
+def _cut(
     logits: tl.tensor,
     stride: tl.int32,
-    starts: tl.tensor,
-    tokens: tl.tensor,
-    penalties: tl.tensor,
-    shifts: tl.tensor,
-) -> None:
-    row = tl.program_id(0)
-    end = tl.load(starts + row + 1)
-    for start in span(tl.load(starts + row), end, EDITS_TOGETHER):
-        at = start + tl.arange(0, EDITS_TOGETHER)
-        cells = logits + row.to(tl.int64) * stride + tl.load(tokens + at, at < end, other=0)
-        z, penalty = tl.load(cells, at < end, other=0.0), tl.load(penalties + at, at < end, other=1.0)
-        z = tl.where(z > 0, z / penalty, z * penalty) + tl.load(shifts + at, at < end, other=0.0)
-        tl.store(cells, z, at < end)
-
-
-@triton.jit
-def _mask(
-    logits: tl.tensor,
-    stride: tl.int32,
-    rows: tl.tensor,
-    masks: tl.tensor,
-    words: tl.int32,
-    VOCABULARY: tl.constexpr,
-) -> None:
-    index, tokens = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    bits = tl.load(masks + index * words + tokens // 32, tokens < VOCABULARY, other=-1) >> (tokens % 32)
-    tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -INFINITY, (bits & 1) == 0)
-
-
-@triton.jit
-def _sample(
-    logits: tl.tensor,
-    stride: tl.int32,
+    picks: tl.tensor,
+    bounds: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
-    top_ps: tl.tensor,
-    min_ps: tl.tensor,
-    noise_keys: tl.tensor,
-    picks: tl.tensor,
+    peaks: tl.tensor,
+    shortlists: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """Thresholds are raw logits, which every pass reads alike, so that ties are always seen as ties."""
-    row = tl.program_id(0)
+    """One program for a row. It writes the greedy pick, and the bounds of a row that is to be drawn from."""
+    row, bunches = tl.program_id(0), (VOCABULARY + BUNCH - 1) // BUNCH
     z = logits + row.to(tl.int64) * stride
-    temperature, top_k, top_p = tl.load(temperatures + row), tl.load(top_ks + row), tl.load(top_ps + row)
-    peak, pick = _best_after(z, INFINITY, -1, VOCABULARY)
+    peaks, shortlist = peaks + row * bunches, shortlists + row * bunches
+    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
+    peak, bunch = best_after(peaks, None, bunches, bunches, INFINITY, -1)
+    tokens = bunch * BUNCH + tl.arange(0, BUNCH)
+    pick = winner(tl.load(z + tokens, tokens < VOCABULARY, other=-INFINITY), tokens)[1]
     if tl.abs(peak) == INFINITY:
         pick = tl.full([], NO_TOKEN, tl.int32)
     elif temperature > 0:
         cut = peak + temperature * NEGLIGIBLE
         if (top_k > 0) & (top_k < VOCABULARY):
-            cut = _kth_largest(z, top_k, cut, peak, VOCABULARY)
-        least_share, key = tl.load(min_ps + row), noise_keys + 2 * row
-        pick = _draw(z, cut, peak, temperature, least_share, key, VOCABULARY)
-        if top_p < 1:
-            nucleus = top_p * _mass(z, cut, peak, temperature, False, VOCABULARY)[0]
-            above, next_up = _mass(z, tl.load(z + pick), peak, temperature, True, VOCABULARY)
-            while (above > 0) & (above >= nucleus):
-                pick = _draw(z, next_up, peak, temperature, least_share, key, VOCABULARY)
-                above, next_up = _mass(z, tl.load(z + pick), peak, temperature, True, VOCABULARY)
+            listed = make_shortlist(peaks, shortlist, bunches, top_k, cut, peak)
+            cut = kth_largest(z, shortlist, listed, VOCABULARY, top_k, cut, peak)
+        tl.store(bounds + 2 * row, peak)
+        tl.store(bounds + 2 * row + 1, cut)
     tl.store(picks + row, pick)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _score(
+@triton.jit(do_not_specialize=["done"])
+def _round(
     logits: tl.tensor,
     stride: tl.int32,
-    tokens: tl.tensor,
-    asked: tl.tensor,
-    logprobs: tl.tensor,
-    count: tl.int32,
+    picks: tl.tensor,
+    bounds: tl.tensor,
+    temperatures: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    noise_keys: tl.tensor,
+    findings: tl.tensor,
     VOCABULARY: tl.constexpr,
+    SLICES: tl.constexpr,  # padded to a power of two
+    done: tl.int32,
 ) -> None:
-    """Column 0 is the row's own token, and the likeliest follow."""
+    """One program for a slice of LANES tokens of one row, after `done` rounds."""
+    row, own = tl.program_id(0), tl.program_id(1)
+    if (tl.load(temperatures + row) <= 0) | (tl.load(picks + row) == NO_TOKEN):
+        return
+    z, findings = logits + row.to(tl.int64) * stride, findings + row * (ROUNDS * 3 * SLICES)
+    floor, untested = tl.full([], -INFINITY, tl.float32), done == 0
+    if done > 0:
+        pick, _, untested = _review(findings, done, tl.load(top_ps + row), VOCABULARY, SLICES)
+        floor = tl.load(z + pick)
+    if untested:
+        settings = (bounds, temperatures, min_ps, noise_keys)
+        weight, best, token = _weigh_and_draw(z, row, own * LANES, floor, settings, VOCABULARY)
+        found = findings + done * (3 * SLICES) + own
+        tl.store(found, weight)
+        tl.store(found + SLICES, best)
+        tl.store(found + 2 * SLICES, token.to(tl.float32))
+
+
+@triton.jit
+def _finish(
+    logits: tl.tensor,
+    stride: tl.int32,
+    picks: tl.tensor,
+    bounds: tl.tensor,
+    temperatures: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    noise_keys: tl.tensor,
+    findings: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    """One program for a row. It does any further rounds alone, a slice after another, and writes the pick."""
     row = tl.program_id(0)
-    z, first = logits + row.to(tl.int64) * stride, row * (1 + count)
-    peak, token = _best_after(z, INFINITY, -1, VOCABULARY)
-    log_total = tl.log(_mass(z, -INFINITY, peak, 1.0, False, VOCABULARY)[0])
-    own = tl.load(z + tl.maximum(tl.load(tokens + row), 0)).to(tl.float32)
-    tl.store(logprobs + first, own - peak - log_total)
-    value = peak
-    for place in span(1, 1 + count, 1):
-        tl.store(asked + first + place, token)
-        tl.store(logprobs + first + place, value - peak - log_total)
-        value, token = _best_after(z, value, token, VOCABULARY)
-
-
-@triton.jit
-def _read(z: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    tokens = start + tl.arange(0, LANES)
-    return tokens, tl.load(z + tokens, tokens < VOCABULARY, other=-INFINITY).to(tl.float32)
-
-
-@triton.jit
-def _winner(values: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    best = tl.max(values)
-    return best, tl.min(tl.where(values == best, tokens, VOCABULARY - 1))
-
-
-@triton.jit
-def _best_after(
-    z: tl.tensor, value: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The logit and id that follow these, from likeliest to least likely. A NaN counts as infinite."""
-    best, best_tokens = tl.full([LANES], -INFINITY, tl.float32), tl.zeros([LANES], tl.int32)
-    for start in range(0, VOCABULARY, LANES):
-        tokens, values = _read(z, start, VOCABULARY)
-        values = tl.where(values == values, values, INFINITY)
-        better = (values > best) & ((values < value) | ((values == value) & (tokens > token)))
-        best, best_tokens = tl.where(better, values, best), tl.where(better, tokens, best_tokens)
-    return _winner(best, best_tokens, VOCABULARY)
-
-
-@triton.jit
-def _kth_largest(
-    z: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCABULARY: tl.constexpr
-) -> tl.tensor:
-    """Or `low`, if that is more. Each bound moves onto a real logit, so ties end the search early."""
-    while low < high:
-        middle = (low + high) / 2
-        middle = tl.where(middle > low, middle, high)
-        counts = tl.zeros([LANES], tl.int32)
-        least_in, most_out = tl.full([LANES], INFINITY, tl.float32), tl.full([LANES], -INFINITY, tl.float32)
+    if (tl.load(temperatures + row) <= 0) | (tl.load(picks + row) == NO_TOKEN):
+        return
+    z, findings = logits + row.to(tl.int64) * stride, findings + row * (ROUNDS * 3 * SLICES)
+    pick, nucleus, untested = _review(findings, ROUNDS, tl.load(top_ps + row), VOCABULARY, SLICES)
+    settings = (bounds, temperatures, min_ps, noise_keys)
+    while untested:
+        floor, rival = tl.load(z + pick), pick
+        above, highest = tl.zeros([], tl.float32), tl.full([], -INFINITY, tl.float32)
         for start in range(0, VOCABULARY, LANES):
-            values = _read(z, start, VOCABULARY)[1]
-            inside = values >= middle
-            counts += inside.to(tl.int32)
-            least_in = tl.minimum(least_in, tl.where(inside, values, INFINITY))
-            most_out = tl.maximum(most_out, tl.where(inside, -INFINITY, values))
-        count = tl.sum(counts)
-        low = tl.where(count >= k, tl.min(least_in), low)
-        high = tl.where(count == k, low, tl.where(count < k, tl.max(most_out), high))
-    return low
+            weight, best, token = _weigh_and_draw(z, row, start, floor, settings, VOCABULARY)
+            above += weight
+            highest, rival = tl.maximum(highest, best), tl.where(best > highest, token, rival)
+        untested = _is_out(above, nucleus)
+        pick = tl.where(untested, rival, pick)
+    tl.store(picks + row, pick)
 
 
 @triton.jit
-def _mass(
-    z: tl.tensor,
-    cut: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    STRICTLY: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The weight of the tokens from `cut` up, where the peak weighs 1, and the least logit among them."""
-    sums, least = tl.zeros([LANES], tl.float32), tl.full([LANES], INFINITY, tl.float32)
-    for start in range(0, VOCABULARY, LANES):
-        values = _read(z, start, VOCABULARY)[1]
-        inside = values > cut if STRICTLY else values >= cut
-        sums += tl.where(inside, tl.exp((values - peak) / temperature), 0.0)
-        least = tl.minimum(least, tl.where(inside, values, INFINITY))
-    return tl.sum(sums), tl.min(least)
+def _review(
+    findings: tl.tensor, done: tl.tensor, top_p: tl.tensor, VOCABULARY: tl.constexpr, SLICES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """After `done` rounds: the pick, the weight that top-p keeps, and whether the pick is still untested."""
+    total, pick = _join(findings, VOCABULARY, SLICES)
+    nucleus, untested = top_p * total, top_p < 1
+    for later in span(1, done, 1):
+        if untested:  # or else that round wrote nothing
+            above, rival = _join(findings + later * (3 * SLICES), VOCABULARY, SLICES)
+            untested = _is_out(above, nucleus)
+            pick = tl.where(untested, rival, pick)
+    return pick, nucleus, untested
 
 
 @triton.jit
-def _draw(
+def _is_out(above: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
+    """Whether top-p drops a token that has so much weight above it. It never drops the likeliest."""
+    return (above > 0) & (above >= nucleus)
+
+
+@triton.jit
+def _join(found: tl.tensor, VOCABULARY: tl.constexpr, SLICES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """One round's weight and draw, from those of its slices."""
+    at = tl.arange(0, SLICES)
+    real = at * LANES < VOCABULARY
+    bests = tl.load(found + SLICES + at, real, other=-INFINITY)
+    tokens = tl.load(found + 2 * SLICES + at, real, other=0.0).to(tl.int32)
+    return tl.sum(tl.load(found + at, real, other=0.0)), winner(bests, tokens)[1]
+
+
+@triton.jit
+def _weigh_and_draw(
     z: tl.tensor,
-    cut: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    least_share: tl.tensor,
-    key: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    floor: tl.tensor,
+    settings: tuple[tl.tensor, ...],
     VOCABULARY: tl.constexpr,
-) -> tl.tensor:
-    """The argmax, from `cut` up, of the scaled logits plus the noise of `noise.gumbel`."""
-    first = tl.load(key).to(tl.uint32, bitcast=True)
-    second = tl.load(key + 1).to(tl.uint32, bitcast=True)
-    best, best_tokens = tl.full([LANES], -INFINITY, tl.float32), tl.zeros([LANES], tl.int32)
-    for start in range(0, VOCABULARY, LANES):
-        tokens, values = _read(z, start, VOCABULARY)
-        scaled = (values - peak) / temperature
-        bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
-        uniform = ((bits >> DROPPED_BITS).to(tl.float32) + 0.5) * UNIFORM_STEP
-        noisy = scaled - tl.log(-tl.log(uniform))
-        better = (noisy > best) & (values >= cut) & ((tl.exp(scaled) >= least_share) | (values == peak))
-        best, best_tokens = tl.where(better, noisy, best), tl.where(better, tokens, best_tokens)
-    return _winner(best, best_tokens, VOCABULARY)[1]
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of a slice's tokens above the floor: their weight, where the peak weighs 1, and the best one's noisy
+    logit and id. The noise is that of `noise.gumbel`.
+    """
+    bounds, temperatures, min_ps, noise_keys = settings
+    peak, cut = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
+    tokens, values = read(z, None, VOCABULARY, VOCABULARY, start)
+    scaled = (values - peak) / tl.load(temperatures + row)
+    inside, weights = (values >= cut) & (values > floor), tl.exp(scaled)
+
+    first = tl.load(noise_keys + 2 * row).to(tl.uint32, bitcast=True)
+    second = tl.load(noise_keys + 2 * row + 1).to(tl.uint32, bitcast=True)
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
+    uniform = ((bits >> DROPPED_BITS).to(tl.float32) + 0.5) * UNIFORM_STEP
+    allowed = inside & ((weights >= tl.load(min_ps + row)) | (values == peak))
+    best, token = winner(tl.where(allowed, scaled - tl.log(-tl.log(uniform)), -INFINITY), tokens)
+    return tl.sum(tl.where(inside, weights, 0.0)), best, token
 
 
 @triton.jit

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from absent_gpu import compile_only
 from triton.compiler import CompiledKernel
-from triton.runtime.jit import JITFunction
+from wgmma_hazard import registers_in_flight
 
 from sampling_settings import settings
 from tokenloom.model.loading import load_decoder
@@ -110,22 +110,6 @@ def run_steps(model: Model, chip: Chip) -> None:
         kernels.score(logits, kernels.sample(logits, batch), 5)
 
 
-class AbsentDriver:
-    """As much of Triton's driver as compiling needs."""
-
-    def __init__(self, capability: int) -> None:
-        self.target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self) -> GPUTarget:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
 def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -144,20 +128,14 @@ def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
         "registers": registers,
         "stack": stack,
         "products": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"]))),
+        "registers_in_flight": registers_in_flight(kernel.asm["ptx"]),
         "prefetches": re.search(r"cp\.async\.cg\.shared\.global.*0x10", kernel.asm["ptx"]) is not None,
     }
 
 
 def main(capability: int, models: list[Model]) -> None:
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    launch = JITFunction.run
     compiled: dict[str, tuple[CompiledKernel, Model]] = {}
-
-    def compile_only(function: JITFunction, *args: Any, **options: Any) -> None:
-        kernel = launch(function, *args, **options | {"warmup": True})
-        compiled.setdefault(kernel.hash, (kernel, model))
-
-    JITFunction.run = compile_only
+    compile_only(capability, lambda kernel: compiled.setdefault(kernel.hash, (kernel, model)))
     for model in models:
         run_steps(model, Chip(capability, PROCESSORS))
     print(json.dumps([report(*entry) for entry in compiled.values()]))

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 pytest.importorskip("triton")
 
 from on_triton import DEVICE, DTYPES
+from tokenloom.devices.example_calls import ExampleCalls
 from tokenloom_kernels.cuda import attention
 from tokenloom_kernels.cuda.attention_merge import Pieces, new_pieces
 from tokenloom_kernels.cuda.attention_plan import WIDE_HOPPER, Launch, plan_launches
@@ -18,8 +20,9 @@ from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import HOPPER, STAND_IN, Chip
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.examples import filled_pool, paged_batch
-from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape
+from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape, PagedBatch
 from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.synthetic import spec_of
 
 pytestmark = pytest.mark.slow
 
@@ -135,6 +138,29 @@ def test_a_long_context_is_split_even_beside_a_prefill(dtype: torch.dtype, scrat
 def test_splits_that_hold_no_key_for_a_row_leave_it_right(window: int | None, scratch: list[Pieces]) -> None:
     Case([(600, 600)], kv_heads=1, group=1, processors=8).check(window=window)
     assert min(splits_of(scratch[0])) > 1
+
+
+def test_the_start_up_check_runs_each_tiling_split_and_whole_for_more_rounds_than_its_stages(
+    scratch: list[Pieces], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    kernels, spec = CudaKernels(DEVICE, torch.float16), spec_of("tiny-llama" if INTERPRETED else "llama-8b")
+    long_loops, tilings = set(), set()
+
+    def watched(q: Tensor, kv: KVLayer, batch: PagedBatch, *settings: object) -> Tensor:
+        out = CudaKernels.attention(kernels, q, kv, batch, *settings)
+        splits, starts = splits_of(scratch[-1]), batch.query_starts.tolist()
+        for launch in plan_launches(q, kv, batch, kernels.chip, exact=False):
+            tilings.add(launch.tiling)
+            for (start, end), length in zip(pairwise(starts), batch.lengths.tolist(), strict=True):
+                rounds = length // launch.tiling.keys // splits[start]
+                if launch.fewest <= end - start <= launch.most and rounds > launch.tiling.stages:
+                    long_loops.add((launch.tiling, splits[start] > 1))
+        return out
+
+    monkeypatch.setattr(kernels, "attention", watched)
+    list(ExampleCalls(kernels, kernels, spec, spec.layers[0]).attention())
+    assert len(tilings) == 2
+    assert long_loops == {(tiling, split) for tiling in tilings for split in (False, True)}
 
 
 def test_scores_far_from_zero_neither_overflow_nor_vanish() -> None:

@@ -1,7 +1,11 @@
-"""What the compiler's output shows about the Triton kernels, for GPUs that needn't be present."""
+"""What the compiler's output shows about the Triton kernels, for GPUs that needn't be present.
+
+CAPABILITIES in the environment, such as "90" or "80,90", leaves out the other GPUs.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -17,8 +21,9 @@ from tokenloom_kernels.cuda import attention_plan
 
 pytestmark = pytest.mark.slow
 
-HERE = Path(__file__).parent
+HERE, SOURCES = Path(__file__).parent, Path(attention_plan.__file__).parent
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
+CAPABILITIES = [int(each) for each in os.environ.get("CAPABILITIES", "80,89,90,120").split(",")]
 
 
 class Build(NamedTuple):
@@ -47,9 +52,10 @@ def builds() -> list[Build]:
         return Build(capability, json.loads(done.stdout))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(build, SHARED_KB))
+        return list(pool.map(build, CAPABILITIES))
 
 
+@pytest.mark.skipif(set(CAPABILITIES) != set(SHARED_KB), reason="each GPU uses only some")
 def test_every_tiling_is_among_those_compiled(builds: list[Build]) -> None:
     defined = [value for value in vars(attention_plan).values() if isinstance(value, attention_plan.Tiling)]
     compiled = {
@@ -98,6 +104,28 @@ def test_the_exact_product_uses_one_instruction_in_all_its_tiles(builds: list[Bu
         assert {tuple(kernel["products"]) for kernel in tiles} == {
             ("wgmma.mma_async" if capability == 90 else "mma.sync",)
         }
+
+
+def test_no_product_is_left_running_on_registers_that_the_assembler_may_reuse(builds: list[Build]) -> None:
+    assert not [kernel for build in builds for kernel in build.kernels if kernel["registers_in_flight"]]
+
+
+def test_the_search_for_such_products_finds_ours_once_they_are_not_made_to_wait() -> None:
+    done = run_compiled(str(HERE / "wgmma_hazard.py"))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == ["_attend", "_linear"]
+
+
+def test_nothing_is_compiled_once_the_engine_has_started() -> None:
+    done = run_compiled(str(HERE / "late_launches.py"))
+    assert done.returncode == 0, done.stderr
+    reports = json.loads(done.stdout)
+    assert {model: report["late"] for model, report in reports.items() if report["late"]} == {}
+    # Real models have round widths, and for those the start-up check has tried every one.
+    unchecked = {model: report["unchecked"] for model, report in reports.items() if "odd" not in model}
+    assert unchecked == {model: [] for model in unchecked}
+    kernels = re.findall(r"(_\w+)\[.*\]\(", "".join(path.read_text() for path in SOURCES.glob("*.py")))
+    assert {name for report in reports.values() for name in report["served"]} == set(kernels)
 
 
 def test_a_cpu_without_the_interpreter_is_refused_with_the_cure() -> None:

@@ -1,5 +1,8 @@
 """The whole engine on the Triton kernels."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,9 +14,10 @@ from mixed_model import mixed_model
 from on_triton import DEVICE, HALF, triton_kernels
 from tape import tape_capture, watching
 from tiny_models import TINY
-from tokenloom import LoadError
+from tokenloom import LLM, LoadError, SamplingParams
 from tokenloom.core.build import build_engine
 from tokenloom.options import Options
+from tokenloom_kernels.cuda.graphs import collector_paused, graph_capture
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.reference import ReferenceKernels
 
@@ -135,6 +139,64 @@ def test_a_graph_that_fails_or_is_stale_stops_the_start(tiny, monkeypatch, captu
     kernels.self_test, kernels._capture = True, capture
     with pytest.raises(LoadError, match="--no-cuda-graphs"):
         new_engine(tiny("llama"), kernels=kernels, kv_cache_tokens=64, max_step_tokens=1)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="it takes real graphs")
+def test_a_capture_survives_garbage_that_holds_a_graph():
+    x, capture = torch.zeros(8, device=DEVICE), graph_capture()
+    x.add_(0)
+    held = [[capture(lambda: x.add_(1))]]
+    held[0].append(held[0])  # a cycle, which only the collector frees
+
+    def run():
+        held.clear()
+        kept = [[] for _ in range(300_000)]  # enough new objects to set off a full collection
+        x.add_(len(kept))
+
+    capture(run)()
+    assert x.tolist() == [300_000] * 8
+
+
+@pytest.mark.skipif(INTERPRETED, reason="it takes real graphs")
+def test_a_graph_keeps_its_cublas_workspace_when_another_is_destroyed():
+    x, weight = (torch.randn(rows, 32768, device=DEVICE, dtype=HALF) for rows in (64, 640))  # a split sum
+    out, capture = x @ weight.T, graph_capture()
+    expected = out.clone()
+    kept, dropped = (capture(lambda: out.copy_(x @ weight.T)) for _ in range(2))
+    del dropped
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(2**25, dtype=torch.uint8, device=DEVICE) for _ in range(4)]
+    out.zero_()
+    kept()
+    torch.testing.assert_close(out, expected, atol=8, rtol=2e-2)
+    assert all(bystander.all() for bystander in bystanders)
+
+
+def test_closing_an_llm_returns_its_memory_without_the_collector(tiny, monkeypatch):
+    def taken():
+        if INTERPRETED:
+            return 0
+        torch._C._cuda_clearCublasWorkspaces()  # PyTorch keeps one for the process, whoever made it
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    kernels, model = triton_kernels(graphs=True), tiny("llama", **LIGHT)  # which outlive the LLM here
+    monkeypatch.setattr("tokenloom.service.service.open_kernels", lambda *arguments: kernels)
+    gc.collect()
+    before = taken()
+    with collector_paused():
+        tokens, step = (64, 2) if INTERPRETED else (2**19, 64)
+        llm = LLM(model, kv_cache_tokens=tokens, max_step_tokens=step)
+        llm.generate([5, 6], SamplingParams(max_tokens=2))
+        runner = llm._service._thread.engine.runner
+        held = [runner.pool.blocks, runner.decoder.head.data, *kernels._results.values()]
+        held = [weakref.ref(each) for each in (*held, *runner.recordings.values())]
+        assert INTERPRETED or taken() > before + runner.pool.blocks.nbytes // 2
+        del runner
+        llm.close()
+        assert [each for each in held if each() is not None] == []
+        # The blocks that other tests' leftovers share with ours can't go back, and small ones are 2 MB.
+        assert taken() <= before + 2**22
 
 
 def test_running_out_of_memory_names_the_options_to_lower(tiny):

@@ -12,8 +12,11 @@ pytest.importorskip("triton")
 from on_triton import DEVICE, DTYPES, HALF, triton_kernels
 from sampling_settings import SETTINGS, settings
 from tokenloom.devices.checks import check_kernels
+from tokenloom_kernels import int8
+from tokenloom_kernels.cuda import matmul
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.formats import FLOAT, FORMATS, INT8
 from tokenloom_kernels.interface import NO_TOKEN
 from tokenloom_kernels.operands import KVShape, SampleBatch
 from tokenloom_kernels.reference import ReferenceKernels
@@ -39,11 +42,55 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
+def on_device(batch):
+    return SampleBatch(*(getattr(batch, field.name).to(DEVICE) for field in fields(batch)))
+
+
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_operation_matches_the_reference(name, dtype):
-    for exact in [dtype == HALF] if INTERPRETED else [False, True]:
-        assert [c for c in check_kernels(triton_kernels(dtype, exact), SPECS[name]) if c.failure] == []
+    # The Triton product is slow to compile and to interpret, so only one dtype tries it at every width.
+    products = dtype == HALF or name == "qwen3"
+    for exact in [dtype == HALF] if INTERPRETED else [False, True][: 1 + products]:
+        checks = check_kernels(triton_kernels(dtype, exact), SPECS[name], FORMATS if products else [FLOAT])
+        assert [check for check in checks if check.failure] == []
+
+
+@pytest.mark.parametrize("format", [FLOAT, INT8], ids=lambda format: format.name)
+@pytest.mark.parametrize("back_end", ["cublas", "exact", "reference"])
+def test_logits_near_minus_100_keep_their_small_differences(back_end, format):
+    exact = back_end == "exact"
+    kernels = ReferenceKernels(DEVICE, HALF) if back_end == "reference" else triton_kernels(exact=exact)
+    # Small whole numbers, with 127 in every group, lose nothing to any format.
+    weight, x = randn(99, 1024).mul(9).round(), randn(3, 1024).flip(1).sign() / 256
+    weight[:, :: int8.GROUP], x[:, :: int8.GROUP] = 127, -13 / 256
+    logits = kernels.logits(x.to(HALF), kernels.pack(weight, None, format))
+    truth = x.double() @ weight.double().T
+    assert -110 < truth.min() < truth.max() < -95
+    assert_close(logits, truth.float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "format", "dtype"),
+    [(1536, FLOAT, HALF), (1536, INT8, HALF), (1100, FLOAT, HALF), (1100, INT8, torch.float32)],
+)
+def test_a_sum_that_is_cut_into_parts_gives_a_row_the_same_bits_in_any_batch(inputs, format, dtype):
+    kernels, outputs = triton_kernels(dtype, exact=True), 60 if INTERPRETED else 2000
+    assert matmul.count_parts(outputs, inputs) > 1
+    matrix, x = kernels.pack(randn(outputs, inputs), randn(outputs), format), randn(260, inputs).to(dtype)
+    whole = kernels.logits(x, matrix)  # in fp32, so that no rounding hides a change of order
+    for rows in (1, 16, 17, matmul.FEW_ROWS):
+        assert torch.equal(kernels.logits(x[-rows:], matrix), whole[-rows:])
+    stored = kernels.unpack(matrix).to(dtype).float()
+    assert_close(whole, x.float() @ stored.T + matrix.bias[:outputs], atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama-1b", "llama-8b"])
+def test_one_row_of_any_matrix_has_about_a_program_for_each_processor_of_an_h100(name):
+    for module in spec_of(name).modules().values():
+        if module.inputs:
+            outputs = sum(module.outputs)
+            assert outputs // matmul.FEW.outputs * matmul.count_parts(outputs, module.inputs) >= 128
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
@@ -63,16 +110,28 @@ def test_a_padding_token_stores_nothing():
 
 @pytest.mark.parametrize("setting", [*SETTINGS, (100, 1, 1, 0), (1e-6, 3, 0.5, 1)])
 def test_the_references_tokens_are_picked(setting):
-    logits = (randn(8, 5000) * 3).bfloat16().to(HALF)  # with many ties
+    logits = (randn(8, 5008) * 3).bfloat16()  # with many ties
     logits[1, 4500], logits[2], logits[3, 9], logits[4, 3:] = math.nan, -math.inf, math.inf, -math.inf
-    batch = settings(8, *setting, edits=300 * (setting[1] > 0))
-    batch = SampleBatch(*(getattr(batch, field.name).to(DEVICE) for field in fields(batch)))
+    logits, batch = logits.float(), on_device(settings(8, *setting, edits=300 * (setting[1] > 0)))
+    before = logits.clone()
     picks = triton_kernels().sample(logits, batch)
+    assert_close(logits, before, equal_nan=True, atol=0, rtol=0)
     assert torch.equal(picks, REFERENCE.sample(logits, batch))
     assert picks[1:4].tolist() == [NO_TOKEN] * 3
 
 
-@pytest.mark.parametrize("count", [0, 5])
+@pytest.mark.parametrize("setting", [(0, 0, 1, 0), (1, 20, 0.8, 0), (2, 6000, 0.3, 0)])
+def test_a_large_vocabulary_gives_the_references_tokens_alone_or_batched(setting):
+    rows, kernels = 2 if INTERPRETED else 256, triton_kernels()
+    logits, batch = randn(rows, 151_936).bfloat16().float(), on_device(settings(rows, *setting))
+    logits[0, -1] = logits[1, 140_000] = logits[1, 9] = 6  # among the peaks that are read last, and a tie
+    picks = kernels.sample(logits, batch)
+    assert torch.equal(picks[:8], REFERENCE.sample(logits[:8], batch))
+    assert kernels.sample(logits[-1:], replace(batch, noise_keys=batch.noise_keys[-1:].clone())) == picks[-1]
+    assert_close(kernels.score(logits, picks, 20), REFERENCE.score(logits, picks, 20))
+
+
+@pytest.mark.parametrize("count", [0, 5, 200])
 def test_scores_match_with_ties_in_order_of_id(count):
     logits = randn(3, 5000).mul(2).round().to(HALF)
     tokens = torch.tensor([4999, 5, NO_TOKEN], dtype=torch.int32, device=DEVICE)

@@ -1,0 +1,150 @@
+"""Calls of each operation at a model's own widths, on inputs that are the same for every back end.
+
+A back end launches an operation in different ways, by the number of rows, the matrix and the keys. The calls
+here reach each way that serving can, with loops long enough to go round a GPU's pipeline several times. So
+they also make Triton compile, before the first request, every kernel that depends on the size of a step.
+"""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom.model.staging import sampling_arrays
+from tokenloom.model.weight_reader import rotary_table
+from tokenloom.plan import RowSampling, known_row
+from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.formats import WeightFormat
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.operands import BLOCK_SIZE, Matrix, Norm, PagedBatch, SampleBatch
+from tokenloom_weights.spec import LayerSpec, ModelSpec, Module
+
+ROWS = (1, 13, 70, 260)  # of a product: one row, and some for each size of tile
+# Sequences as (new tokens, length). Their own blocks are shuffled, so that a wrong address shows.
+STEP = [(1, 420), (3, 65), (70, 500), (1, 1)]
+LONG = 4200  # keys: a lone query splits them into more pieces than are merged at once
+PROMPT = 33  # new tokens: enough for attention's wide tiles, whatever the heads
+BLOCKS = math.ceil(LONG / BLOCK_SIZE)
+
+
+class Results(NamedTuple):
+    tensors: list[Tensor]
+    same_first_row: bool = False  # the tensors are one computation in different batches
+
+
+class ExampleCalls:
+    """`tested` is the back end whose check this is. It sets the sizes, and `ops` does the work."""
+
+    def __init__(self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec) -> None:
+        self.ops, self.tested, self.spec, self.mixer, self.mlp = ops, tested, spec, layer.mixer, layer.mlp
+        self.matrices = layer.mixer.modules(spec.hidden_size) | layer.mlp.modules(spec.hidden_size)
+        self.batch = paged_batch(STEP, BLOCKS, device=ops.device)
+        self.rows = len(self.batch.slots)
+
+    def noise(self, *shape: int, fp32: bool = False) -> Tensor:
+        """Numbers that the tested dtype holds exactly, so that every back end starts from the same."""
+        generator = torch.Generator(self.ops.device).manual_seed(sum(shape))
+        values = torch.randn(shape, generator=generator, device=self.ops.device, dtype=self.tested.dtype)
+        return values.to(torch.float32 if fp32 else self.ops.dtype)
+
+    def norm(self, width: int, centred: bool) -> Norm:
+        weight, bias = self.noise(2, width, fp32=True).unbind()
+        return Norm(weight, bias.clone() if centred else None, self.spec.norm_eps, centred)
+
+    def matrix(self, module: Module, format: WeightFormat) -> Matrix:
+        assert module.inputs
+        outputs = min(sum(module.outputs), self.tested.checked_outputs)
+        bias = self.noise(outputs) * 8 if module.bias else None  # large enough to show beside the sums
+        return self.ops.pack(self.noise(outputs, module.inputs), bias, format)
+
+    def embed(self, format: WeightFormat) -> Iterator[Results]:
+        table = self.matrix(Module((100,), self.spec.hidden_size), format)
+        yield Results([self.ops.embed(table, self.batch.positions % 100)])
+
+    def take_rows(self) -> Iterator[Results]:
+        sources = (self.noise(self.rows, self.spec.hidden_size, fp32=fp32) for fp32 in (True, False))
+        yield Results([self.ops.take_rows(x, self.batch.output_rows) for x in sources])
+
+    def linear(self, format: WeightFormat) -> Iterator[Results]:
+        for module in self.matrices.values():
+            if module.inputs:
+                matrix, x = self.matrix(module, format), self.noise(max(ROWS), module.inputs)
+                yield Results([self.ops.linear(x[:rows], matrix) for rows in ROWS], same_first_row=True)
+
+    def logits(self, format: WeightFormat) -> Iterator[Results]:
+        head = self.matrix(self.spec.modules()["embed"], format)
+        x = self.noise(max(ROWS), head.inputs)
+        yield Results([self.ops.logits(x[:rows], head) for rows in ROWS], same_first_row=True)
+
+    def add_norm(self) -> Iterator[Results]:
+        width = self.spec.hidden_size
+        norm, update = self.norm(width, self.spec.layer_norm), self.noise(self.rows + 1, width)[:-1]
+        # The first layer's update is the rows of the positions' table, which are fp32, or nothing.
+        for added in (update, update.float() if self.spec.learned_positions else None):
+            stream = self.noise(self.rows, width, fp32=True)
+            yield Results([self.ops.add_norm(stream, added, norm), stream])
+
+    def activate(self) -> Iterator[Results]:
+        x = 4 * self.noise(5, self.mlp.size * (1 + self.mlp.gated))
+        yield Results([self.ops.activate(x, self.mlp.activation, self.mlp.gated)])
+
+    def rotate_and_store(self) -> Iterator[Results]:
+        spec, batch = self.mixer, self.batch
+        pool = self.ops.new_pool([spec.kv_shape], BLOCKS)
+        pool.blocks.zero_()
+        (kv,) = pool.layers
+        positions = max(length for _, length in STEP)
+        rotary = rotary_table(spec.rotary, positions).to(self.ops.device) if spec.rotary else None
+        norm = self.norm(spec.head_size, False)
+        norms = (norm, replace(norm, weight=norm.weight.flip(0))) if spec.head_norms else None
+        qkv = self.noise(self.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
+        yield Results([self.ops.rotate_and_store(qkv, kv, batch, rotary, norms), kv.keys, kv.values])
+
+    def attention(self) -> Iterator[Results]:
+        yield Results(self.attend(self.batch))
+        # Alone, a long sequence is split finely. In a crowd that fills the device each split is long, and a
+        # short sequence isn't split at all. The crowd shares the lone sequence's blocks, to save memory.
+        alone = paged_batch([(1, LONG)], BLOCKS, device=self.ops.device)
+        crowd = [(1, LONG)] * math.ceil(self.tested.processors / (2 * self.mixer.kv_heads))
+        crowd += [STEP[0], (PROMPT, LONG)]
+        together = paged_batch(crowd, BLOCKS * len(crowd), device=self.ops.device)
+        together = replace(together, table_starts=0 * together.table_starts, block_ids=alone.block_ids)
+        yield Results(self.attend(alone, together), same_first_row=True)
+
+    def attend(self, *batches: PagedBatch) -> list[Tensor]:
+        """The first batch fills the pool, and the last has the most tokens."""
+        spec = self.mixer
+        kv = filled_pool(self.ops, [spec.kv_shape], batches[0], BLOCKS).layers[0]
+        for part in (kv.keys, kv.values):
+            part.copy_(part.to(self.tested.dtype))
+        q, scale = 2 * self.noise(len(batches[-1].slots), spec.heads * spec.head_size), spec.head_size**-0.5
+        return [self.ops.attention(q[: len(b.slots)], kv, b, scale, True, spec.window) for b in batches]
+
+    def sample(self) -> Iterator[Results]:
+        vocabulary = self.spec.vocab_size
+        masks = [random.Random(seed).randbytes(4 * math.ceil(vocabulary / 32)) for seed in (1, 4)]
+        rows = [
+            RowSampling(),
+            RowSampling(mask=masks[0]),
+            RowSampling(temperature=1),
+            RowSampling(temperature=0.7, top_k=5),
+            RowSampling(temperature=1.5, top_p=0.5, mask=masks[1]),
+            RowSampling(temperature=1, top_k=40, top_p=0.8, min_p=0.05),
+            RowSampling(temperature=8, top_k=300),
+            RowSampling(temperature=8, top_p=0.001),  # which turns down draw after draw
+            known_row(7, None),
+        ]
+        rows = [row._replace(noise_key=bytes([index] * 8)) for index, row in enumerate(rows)]
+        settings: dict[str, Any] = {
+            name: torch.tensor(array, device=self.ops.device) for name, array in sampling_arrays(rows).items()
+        }
+        logits = 4 * self.noise(len(rows), vocabulary, fp32=True)
+        yield Results([self.ops.sample(logits, SampleBatch(**settings))])
+
+    def score(self) -> Iterator[Results]:
+        logits = 4 * self.noise(len(STEP), self.spec.vocab_size, fp32=True)
+        yield Results(list(self.ops.score(logits, self.batch.output_rows, 20)))

@@ -1,0 +1,118 @@
+"""Starts real engines with no GPU, serves many kinds of step, and prints what Triton would compile when.
+
+    PYTHONPATH=tests python tests/kernels/cuda/late_launches.py
+
+Triton works out each launch's specialisation as usual, from real tensors in the CPU's memory, and is stopped
+just before it compiles. So nothing is computed, and the start-up check's verdicts are ignored. Graphs are
+off, which leaves the least compiled at the start. It needs TRITON_INTERPRET unset.
+"""
+
+import json
+import random
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from absent_gpu import AbsentDriver
+from compile_launches import PROCESSORS, SPECS, Model
+
+from tokenloom.core import build
+from tokenloom.devices.checks import cases_for
+from tokenloom.model.runner import Runner
+from tokenloom.options import Options
+from tokenloom.plan import Chunk, LogitEdits, RowSampling, Step
+from tokenloom_kernels.cuda.backend import CudaKernels
+from tokenloom_kernels.cuda.chip import HOPPER, Chip
+from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
+from tokenloom_weights.spec import ModelSpec
+
+MODELS = [
+    Model("llama-1b", torch.bfloat16),
+    Model("llama-1b", torch.bfloat16, exact=True),
+    Model("gpt2", torch.float16, int8=True),
+    Model("gpt2", torch.float32, exact=True),
+    Model("odd", torch.bfloat16, exact=True, int8=True),
+]
+CONTEXT = 1024
+COUNTS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 256, 257, 512, 1000]
+
+
+class Ones:
+    """Weights whose values don't matter."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = replace(spec, vocab_size=min(spec.vocab_size, 9001))
+
+    def read(self, name: str) -> torch.Tensor:
+        return torch.ones(self.spec.tensor_shapes()[name], dtype=torch.bfloat16)
+
+
+def no_product(x: torch.Tensor, outputs: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(len(x), outputs, dtype=dtype)
+
+
+def random_step(runner: Runner, pick: Any) -> Step:
+    vocabulary = runner.decoder.spec.vocab_size
+    sequences = pick([count for count in COUNTS if count <= runner.largest.sequences])
+    counts = [pick(COUNTS), *[pick([1, 1, 4])] * (sequences - 1)]
+    outputs = [min(pick([0, 1, 1, 20]), counts[0], 257 - sequences), *[1] * (sequences - 1)]
+    blocks = tuple(range(CONTEXT // BLOCK_SIZE))
+    chunks = [
+        Chunk((0,) * count, start=pick([0, 1, 16]), blocks=blocks[: count // BLOCK_SIZE + 2], outputs=rows)
+        for count, rows in zip(counts, outputs, strict=True)
+    ]
+    edited, words = pick([1, 3, 16]), -(-vocabulary // 32) + pick([0, 1, 6])
+    edits = LogitEdits(np.arange(edited, dtype=np.int32), *np.ones((2, edited), np.float32))
+    unusual = RowSampling(
+        temperature=1,
+        logprobs=pick([None, 0, 1, 16, 20]),
+        edits=pick([None, edits]),
+        mask=pick([None, bytes(4 * words)]),
+    )
+    return Step(tuple(chunks), tuple(pick([RowSampling(), unusual]) for _ in range(sum(outputs))))
+
+
+def launches_of(model: Model) -> dict[str, list[str]]:
+    checked: set[tuple[str, str]] = set()
+    seen: set[tuple[str, str]] = set()
+
+    def note(key: str, fn: Any, **details: Any) -> bool:
+        seen.add((fn.name, str(key)))
+        return True  # which tells Triton not to compile or launch it
+
+    def run_examples(kernels: CudaKernels, spec: ModelSpec, formats: Any) -> None:
+        for case in cases_for(formats):
+            for layer in case.layers(spec):
+                list(case.run(kernels, kernels, spec, layer))
+        checked.update(seen)
+
+    triton.knobs.runtime.jit_cache_hook, build.require_kernels = note, run_examples
+    kernels = CudaKernels(torch.device("meta"), model.dtype, model.exact)
+    kernels.device, kernels.self_test = torch.device("cpu"), True
+    kernels.chip, kernels.processors = Chip(HOPPER, PROCESSORS), PROCESSORS
+    options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
+    (runner,), _ = build.build_runners([Ones(SPECS[model.name])], kernels, options)
+    # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
+    runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT)
+    build.working_memory([runner])
+    started = set(seen)
+
+    seen.clear()
+    pick = random.Random(0).choice
+    for _ in range(150):
+        runner.run(random_step(runner, pick))
+    return {
+        "served": sorted({name for name, _ in seen}),
+        "late": sorted(map(" ".join, seen - started)),
+        "unchecked": sorted(map(" ".join, seen - checked)),
+    }
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentDriver(HOPPER))
+    torch.nn.functional.linear = lambda x, weight, bias: no_product(x, len(weight), x.dtype)
+    torch.mm = lambda x, weight, out_dtype: no_product(x, weight.shape[1], out_dtype)
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # so that what comes back to the host is a number
+    print(json.dumps({str(tuple(model)): launches_of(model) for model in MODELS}))
