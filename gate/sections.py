@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 SHARDS = 3  # of each file of checks, so that they compile side by side
 # A rehearsal proves the gate's own code. `make test` runs all of the checks in the interpreter.
-REHEARSED_CHECKS = "padding_token or behind_the_window or reads_the_device"
+REHEARSED_CHECKS = "padding_token or behind_the_window"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ def all_sections(rehearse: bool) -> list[Section]:
     sections = [
         *checks("operations", 3, rehearse),
         *checks("attention", 3, rehearse),  # one test in one shard takes 4 more
-        *checks("engine", 2, rehearse),
+        *([] if rehearse else checks("engine", 2, rehearse)),  # slow, and nothing new to rehearse
         timing("machine", 4),
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),

@@ -12,7 +12,7 @@ from torch.profiler import profile
 
 GPU = torch.cuda.is_available()
 # In tokens: three lengths of prompt, and one of reply.
-SHORT, PREFILL, LONG, REPLY = (32, 2048, 32_000, 64) if GPU else (2, 8, 40, 2)
+SHORT, PREFILL, LONG, REPLY = (32, 2048, 32_000, 64) if GPU else (2, 4, 6, 2)
 WARM_UPS, REPEATS = (1, 3) if GPU else (0, 1)
 
 

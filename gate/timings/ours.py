@@ -15,8 +15,7 @@ from tokenloom.decoding.drafter import Offer
 from tokenloom.request import SequenceView
 from tokenloom_weights.synthetic import spec_of
 
-BATCH = 32 if GPU else 2
-GUESSES = 7
+BATCH, GUESSES = (32, 7) if GPU else (2, 1)
 
 
 def main(model: str) -> None:

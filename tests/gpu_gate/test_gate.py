@@ -113,8 +113,8 @@ def test_a_failure_keeps_its_traceback_though_pytest_never_reaches_its_summary(r
                 threading.Event().wait()
         """)
     )
-    (check,) = checks("engine", 1, rehearse=True)
-    options = check.arguments[: check.arguments.index("tests/kernels/cuda/test_engine.py")]
+    (check,) = checks("operations", 1, rehearse=True)
+    options = check.arguments[: check.arguments.index("tests/kernels/cuda/test_operations.py")]
 
     def watch(schedule):
         if hanging.exists():
@@ -244,6 +244,11 @@ def test_an_unknown_name_is_refused_with_the_valid_ones():
     refusal = gate("machine", "atention")
     assert refusal.returncode == 2 and "'atention'" in refusal.stderr
     assert all(repr(section.name) in refusal.stderr for section in all_sections(False))
+
+
+def test_every_check_names_a_file_that_exists():
+    files = {word for section in all_sections(False) for word in section.arguments if word.endswith(".py")}
+    assert files and all((ROOT / file).exists() for file in files)
 
 
 def test_every_target_takes_its_figures_from_sections_that_exist():
