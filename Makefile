@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+OLD_TRITON := build/triton-3.6.0
 
-.PHONY: serve demo test test-quick test-large soak lint bench-peers gpu-check gpu-rehearse
+.PHONY: serve demo test test-quick test-large test-old-triton soak lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -22,6 +23,10 @@ test-quick: .venv/.test
 test-large: .venv/.test
 	$(BIN)/pytest -m large --capture no $(ARGS)
 
+# The oldest Triton that the kernels are meant for, which is also the test GPU's, compiles them for an H100.
+test-old-triton: .venv/.test $(OLD_TRITON)
+	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) CAPABILITIES=90 $(BIN)/pytest tests/kernels/cuda/test_compiles.py $(ARGS)
+
 soak: .venv/.test
 	SOAK_SECONDS=600 $(BIN)/pytest tests/server/test_soak.py --capture no
 
@@ -32,10 +37,10 @@ bench-peers: .venv/.serve
 
 # Installs nothing: it uses .venv if there is one, or else the packages that $(PYTHON) has.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m gate
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m gate $(ARGS)
 
 gpu-rehearse: .venv/.test
-	$(BIN)/python -m gate --rehearse
+	$(BIN)/python -m gate --rehearse $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -56,3 +61,6 @@ $(BIN)/python:
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(INSTALL) '.[test]'
 	@touch $@ .venv/.serve
+
+$(OLD_TRITON): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$(notdir $@))

@@ -23,6 +23,7 @@ from tokenloom_kernels.cuda.logit_edits import edited
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.cuda.rowwise import power_of_two
 from tokenloom_kernels.cuda.shortlist import (
+    ALONE,
     BUNCH,
     INFINITY,
     LANES,
@@ -51,11 +52,11 @@ def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     # What each slice found: its weight, its best noisy logit and that token, whose id is exact in fp32.
     findings = logits.new_empty(rows, ROUNDS.value, 3, power_of_two(slices))
     common = (logits, logits.stride(0), picks, bounds, batch.temperatures)
-    _cut[(rows,)](*common, batch.top_ks, *find_peaks(logits), vocabulary, num_warps=WARPS)
+    _cut[(rows,)](*common, batch.top_ks, *find_peaks(logits), vocabulary, **ALONE)
     drawing = (*common, batch.top_ps, batch.min_ps, batch.noise_keys, findings, vocabulary, findings.shape[3])
     for done in range(ROUNDS.value):
         _round[rows, slices](*drawing, done, num_warps=WARPS)
-    _finish[(rows,)](*drawing, num_warps=WARPS)
+    _finish[(rows,)](*drawing, **ALONE)
     return picks
 
 
@@ -194,7 +195,7 @@ def _weigh_and_draw(
     row: tl.tensor,
     start: tl.tensor,
     floor: tl.tensor,
-    settings: tuple[tl.tensor, ...],
+    settings: tl.tuple,
     VOCABULARY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Of a slice's tokens above the floor: their weight, where the peak weighs 1, and the best one's noisy

@@ -8,10 +8,10 @@ from torch import Tensor
 from tokenloom_kernels.cuda.attention_plan import ceil_div
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.cuda.shortlist import (
+    ALONE,
     BUNCH,
     INFINITY,
     LANES,
-    WARPS,
     aligned,
     best_after,
     find_peaks,
@@ -29,16 +29,7 @@ def score(logits: Tensor, tokens: Tensor, count: int) -> Scores:
     asked = logits.new_empty(rows, 1 + count, dtype=torch.int32)
     logprobs = logits.new_empty(rows, 1 + count)
     _score[(rows,)](
-        logits,
-        logits.stride(0),
-        *bunches,
-        masses,
-        tokens,
-        asked,
-        logprobs,
-        count,
-        vocabulary,
-        num_warps=WARPS,
+        logits, logits.stride(0), *bunches, masses, tokens, asked, logprobs, count, vocabulary, **ALONE
     )
     return Scores(logprobs[:, 0], asked[:, 1:], logprobs[:, 1:])
 

@@ -19,7 +19,9 @@ LANES = tl.constexpr(4096)  # numbers looked at together
 BUNCH = tl.constexpr(32)
 INFINITY = tl.constexpr(float("inf"))
 NOWHERE = tl.constexpr(2**31 - 1)  # an id after every real one
-WARPS = 16  # of a program that has a row to itself
+WARPS = 16
+# For a program that has a row to itself. Left alone, the assembler spills so that two fit a processor.
+ALONE = {"num_warps": WARPS, "maxnreg": 128}
 ALIGNED = 16  # Triton compiles one kernel for the strides that this divides, and another for the rest
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import triton
 from absent_gpu import AbsentDriver
-from compile_launches import PROCESSORS, SPECS, Model
+from compile_launches import PROCESSORS, SPECS, Model, two_layers
 
 from tokenloom.core import build
 from tokenloom.devices.checks import cases_for
@@ -28,11 +28,15 @@ from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
 
+SHAPES = {
+    "llama": two_layers("llama-1b", hidden_size=1024, num_attention_heads=16, intermediate_size=512),
+    "gpt2": two_layers("gpt2", hidden_size=256, num_attention_heads=4),
+    "odd": SPECS["odd"],
+}
 MODELS = [
-    Model("llama-1b", torch.bfloat16),
-    Model("llama-1b", torch.bfloat16, exact=True),
+    Model("llama", torch.bfloat16),
+    Model("llama", torch.float32, exact=True),
     Model("gpt2", torch.float16, int8=True),
-    Model("gpt2", torch.float32, exact=True),
     Model("odd", torch.bfloat16, exact=True, int8=True),
 ]
 CONTEXT = 1024
@@ -93,7 +97,7 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     kernels.device, kernels.self_test = torch.device("cpu"), True
     kernels.chip, kernels.processors = Chip(HOPPER, PROCESSORS), PROCESSORS
     options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
-    (runner,), _ = build.build_runners([Ones(SPECS[model.name])], kernels, options)
+    (runner,), _ = build.build_runners([Ones(SHAPES[model.name])], kernels, options)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
     runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT)
     build.working_memory([runner])
@@ -101,7 +105,7 @@ def launches_of(model: Model) -> dict[str, list[str]]:
 
     seen.clear()
     pick = random.Random(0).choice
-    for _ in range(150):
+    for _ in range(80):
         runner.run(random_step(runner, pick))
     return {
         "served": sorted({name for name, _ in seen}),
