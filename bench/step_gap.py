@@ -25,12 +25,14 @@ from unittest.mock import patch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from tokenloom import LLM, SamplingParams
 from tokenloom.core import build
 from tokenloom_kernels.operands import PagedBatch
 
 VOCABULARY = 4096
+PROMPT, REPLY = 1000, 300  # tokens
 CHOICES = 64  # sequences to a call, so that a few threads read them all, as a server's one thread does
 
 
@@ -77,11 +79,12 @@ def save_model(folder: str) -> None:
         num_hidden_layers=1,
         num_attention_heads=1,
     )
+    disable_progress_bar()
     LlamaForCausalLM(config).save_pretrained(folder)
 
 
 def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
-    """With a GPU's limits on a step, whatever the device."""
+    """With a GPU's limits on a step, whatever the device, and with room for so many tokens a sequence."""
     choose_sizes, build_runners = build.choose_sizes, build.build_runners
 
     def larger_sizes(*arguments: Any) -> Any:
@@ -96,42 +99,46 @@ def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
         patch.multiple(build, choose_sizes=larger_sizes, build_runners=watched_runners),
     ):
         save_model(folder)
-        return LLM(folder, device=device, threads=1, max_step_tokens=2048, kv_cache_tokens=sequences * tokens)
+        llm = LLM(folder, device=device, threads=1, max_step_tokens=2048, kv_cache_tokens=sequences * tokens)
+    gc.freeze()  # as the server does
+    stopwatch.running = True
+    return llm
 
 
-def measure(device: str, counts: list[int], prompt_tokens: int, reply_tokens: int) -> dict[int, list[float]]:
-    """For each count, the gaps in seconds while so many sequences decoded, with the default settings."""
-    stopwatch, found = Stopwatch(), {}
-    with load(device, max(counts), prompt_tokens + 2 * reply_tokens, stopwatch) as llm:
-        gc.freeze()  # as the server does
+def measure(
+    llm: LLM, stopwatch: Stopwatch, sequences: int, prompt_tokens: int, reply_tokens: int
+) -> dict[str, int]:
+    """The gaps while so many sequences decode, with the default settings."""
 
-        def read(call: int, choices: int) -> tuple[float, float]:
-            """From when all of the choices had begun, to when the first ended."""
-            prompt = random.Random(call).choices(range(VOCABULARY), k=prompt_tokens)
-            params = SamplingParams(max_tokens=reply_tokens, n=choices, ignore_eos=True, seed=call)
-            began, ended = {}, []
-            for delta in llm.stream(prompt, params):
-                began.setdefault(delta.choice, time.perf_counter())
-                if delta.finish:
-                    ended.append(time.perf_counter())
-            return max(began.values()), ended[0]
+    def read(call: int, choices: int) -> tuple[float, float]:
+        """From when all of the choices had begun, to when the first ended."""
+        prompt = random.Random(call).choices(range(VOCABULARY), k=prompt_tokens)
+        params = SamplingParams(max_tokens=reply_tokens, n=choices, ignore_eos=True, seed=call)
+        began: dict[int, float] = {}
+        ended = []
+        for delta in llm.stream(prompt, params):
+            began.setdefault(delta.choice, time.perf_counter())
+            if delta.finish:
+                ended.append(time.perf_counter())
+        return max(began.values()), ended[0]
 
-        stopwatch.running = True
-        for count in counts:
-            shares = [min(CHOICES, count - start) for start in range(0, count, CHOICES)]
-            with ThreadPoolExecutor(len(shares)) as threads:
-                beginnings, ends = zip(*threads.map(read, range(len(shares)), shares), strict=True)
-            first, last = max(beginnings), min(ends)
-            found[count] = [stop - start for start, stop in stopwatch.gaps if first < start and stop < last]
-    return found
+    shares = [min(CHOICES, sequences - start) for start in range(0, sequences, CHOICES)]
+    with ThreadPoolExecutor(len(shares)) as threads:
+        beginnings, ends = zip(*threads.map(read, range(len(shares)), shares), strict=True)
+    first, last = max(beginnings), min(ends)
+    gaps = [1e6 * (stop - start) for start, stop in stopwatch.gaps if first < start and stop < last]
+    return {
+        "steps": len(gaps),
+        "mean_us": round(statistics.mean(gaps)),
+        "median_us": round(statistics.median(gaps)),
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--sequences", type=int, nargs="+", default=[64, 256])
-    options = parser.parse_args()
-    for sequences, gaps in measure(options.device, sorted(options.sequences), 1000, 300).items():
-        figures = {"mean_us": statistics.mean(gaps), "median_us": statistics.median(gaps)}
-        rounded = {name: round(1e6 * seconds) for name, seconds in figures.items()}
-        print(json.dumps({"sequences": sequences, "steps": len(gaps), **rounded}))
+    options, stopwatch = parser.parse_args(), Stopwatch()
+    with load(options.device, max(options.sequences), PROMPT + 2 * REPLY, stopwatch) as llm:
+        for count in sorted(options.sequences):
+            print(json.dumps({"sequences": count, **measure(llm, stopwatch, count, PROMPT, REPLY)}))

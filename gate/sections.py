@@ -49,6 +49,7 @@ def all_sections(rehearse: bool) -> list[Section]:
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),
         timing(f"busy {small}", 8),
+        timing("gap", 2),
         timing(f"profile {small}", 6),
         timing(f"peer {small}", 5),
         timing("attention", 6),

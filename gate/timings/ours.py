@@ -50,7 +50,10 @@ def time_exact(engine: Engine) -> None:
 
 
 class Wrong:
-    def offer(self, sequence: SequenceView, most: int) -> Offer:
+    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
+        return 1.0
+
+    def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:
         return Offer("wrong", [0] * most, [1.0] * most)
 
 
@@ -73,6 +76,7 @@ def time_default(engine: Engine) -> None:
     # Random weights agree with no draft, so this is what speculation costs, not what it gains.
     engine.speculator.drafters, engine.speculator.fixed = [Wrong()], GUESSES
     (reply,) = answer(engine, [fresh(SHORT)], REPLY + GUESSES)
+    assert reply.drafted, "No guess was checked."
     figure(
         f"steps/s checking {GUESSES} guesses", (REPLY + GUESSES - 1) / (reply.finished - reply.first_token)
     )
