@@ -50,7 +50,7 @@ def time_exact(engine: Engine) -> None:
 
 
 class Wrong:
-    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
+    def read_ahead(self, sequence: SequenceView, least_chance: float, batch: int) -> float:
         return 1.0
 
     def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:

@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from driving import random_tokens, request
-from tokenloom.decoding.lookup import LONGEST_SOUGHT, LookupDrafter, Repeats
+from tokenloom.decoding.lookup import LONGEST_SOUGHT, SEARCHED_A_STEP, LookupDrafter, Repeats
 
 # The bytes of these ids stand in one another too, at other places.
 TOKENS = st.lists(st.sampled_from([0, 1, 128, 129, 2**14, 2**14 + 128, 2**20]), max_size=30)
@@ -50,8 +51,26 @@ def test_there_is_hope_in_a_copy_and_hardly_any_in_noise():
 
     def hope(reply, least_chance=0):
         sequence = SimpleNamespace(request=request(noise[:500]), tokens=noise[:500] + reply)
-        return LookupDrafter().read_ahead(sequence, least_chance)
+        return LookupDrafter().read_ahead(sequence, least_chance, 1)
 
     assert hope(noise[:200]) > 0.8
     assert hope(noise[500:]) < 0.02
     assert hope(noise[:200], least_chance=0.999) == 0
+
+
+@pytest.mark.parametrize(("batch", "searches"), [(1, 32), (64, 4)])
+def test_a_batch_shares_its_searching_and_each_sequence_still_finds_its_copy(monkeypatch, batch, searches):
+    prompt, searched, search = list(range(SEARCHED_A_STEP // 8 - 100)), [], Repeats._search
+    drafter, sequence = LookupDrafter(), SimpleNamespace(request=request(prompt), tokens=prompt[:])
+
+    def write(tokens):
+        for token in tokens:
+            sequence.tokens.append(token)
+            drafter.read_ahead(sequence, 0, batch)
+
+    drafter.read_ahead(sequence, 0, batch)
+    monkeypatch.setattr(Repeats, "_search", lambda repeats: searched.append(1) or search(repeats))
+    write(range(100_000, 100_032))
+    assert len(searched) == searches
+    write(range(500, 508))
+    assert drafter.offer(sequence, 2, 0).tokens == [508, 509]

@@ -27,7 +27,7 @@ class Scripted:
     def __init__(self, replies, right):
         self.replies, self.right = replies, right
 
-    def read_ahead(self, sequence, least_chance):
+    def read_ahead(self, sequence, least_chance, batch):
         return 1.0
 
     def offer(self, sequence, most, least_chance):
@@ -178,7 +178,7 @@ def test_auto_stops_guessing_when_rows_are_dear_and_comes_back(tiny, monkeypatch
     engine = new_engine(tiny("llama"))
     use_a_scripted_clock(monkeypatch, engine, free_rows=6)
     offer = SimpleNamespace(
-        read_ahead=lambda sequence, least: 0.5,
+        read_ahead=lambda sequence, least, batch: 0.5,
         offer=lambda sequence, most, least: Offer("x", [1] * most, [0.5**n for n in range(1, most + 1)]),
     )
     engine.speculator.drafters = [offer]
@@ -196,7 +196,7 @@ def test_a_drafter_is_not_asked_for_guesses_that_could_not_pay(tiny, monkeypatch
     engine = new_engine(tiny("llama"))
     use_a_scripted_clock(monkeypatch, engine, free_rows=6)
     drafter = Mock(
-        read_ahead=lambda sequence, least: 0.3 * (least <= 0.3),
+        read_ahead=lambda sequence, least, batch: 0.3 * (least <= 0.3),
         offer=Mock(return_value=Offer("x", [1], [0.3])),
     )
     engine.speculator.drafters = [drafter]

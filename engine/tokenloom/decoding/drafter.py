@@ -25,8 +25,11 @@ NO_OFFER = Offer("", [], [])
 class Drafter(Protocol):
     """One whose guesses cost next to nothing to make."""
 
-    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
-        """Catches up while a step runs. Gives the chance that it will then offer a guess, and be right."""
+    def read_ahead(self, sequence: SequenceView, least_chance: float, batch: int) -> float:
+        """Catches up while a step runs, as it does for each of the `batch` sequences in that step.
+
+        Gives the chance that it will then offer a guess, and be right.
+        """
 
     def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:
         """Guesses that are less likely than `least_chance` wouldn't be checked, so they needn't be made."""

@@ -5,7 +5,7 @@ from tokenloom.request import SequenceView
 
 
 class ForcedDrafter:
-    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
+    def read_ahead(self, sequence: SequenceView, least_chance: float, batch: int) -> float:
         return 1.0 if sequence.request.grammar else 0.0
 
     def offer(self, sequence: SequenceView, most: int, least_chance: float) -> Offer:

@@ -3,6 +3,9 @@
 Agents copy and edit what they have just read, so this drafter needs no model. It needs no index either.
 While the reply follows a match, each token costs one comparison. When it departs, the text is searched
 again, and since that is kept as bytes, the search is one quick pass of `bytes.find`.
+
+Even so, many long texts would take milliseconds a step. So the sequences of a batch share an allowance for
+searching, and one that has spent its share goes without a match for a few tokens.
 """
 
 from bisect import bisect_left
@@ -18,6 +21,7 @@ from tokenloom.request import Request, SequenceView
 LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 PRIORS = (0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
 LONGEST_SOUGHT = 64  # a search takes the first match of this length, and looks for no longer one
+SEARCHED_A_STEP = 2**17  # tokens of text, for the whole batch: about 0.3 ms
 LEARNT_FROM = 32  # after many steps with no room for guesses, only the newest tokens are read one by one
 LEAD_IN = 8  # the prompt's last tokens are put before the prediction, so that it matches from the start
 # A token is spelt in three bytes of seven bits. Only the first has its top bit set, so a match can't
@@ -37,26 +41,32 @@ def spellings(tokens: Sequence[int]) -> bytes:
 
 
 class Repeats:
-    """A text, and the longest end of it that stands earlier too."""
+    """A text, and an end of it that stands earlier too: the longest that a search found."""
 
     def __init__(self) -> None:
         self.text: list[int] = []
         self._spelt = bytearray()
         self.length = self.end = 0  # of that match, and where it first ends
+        self._allowance = 0  # how many tokens of text may yet be searched
 
     def extend(self, tokens: list[int]) -> None:
         self.text += tokens
         self._spelt += spellings(tokens)
         self._search()
 
-    def append(self, token: int) -> None:
+    def append(self, token: int, share: int = SEARCHED_A_STEP) -> None:
+        """Each token adds `share` to the allowance."""
+        self._allowance += share
         follows = self.length and self.text[self.end] == token
         self.text.append(token)
         self._spelt += spelling(token)
         if follows:
             self.length, self.end = self.length + 1, self.end + 1
-        else:
+        elif self._allowance >= len(self.text):
+            self._allowance -= len(self.text)
             self._search()
+        else:
+            self.length = self.end = 0
 
     def _search(self) -> None:
         """A longer match can't end before a shorter one does, so each try goes on from the last."""
@@ -79,7 +89,7 @@ class Source:
         self.repeats.extend(before + prompt)
         self._before = len(before)
 
-    def read(self, tokens: list[int]) -> None:
+    def read(self, tokens: list[int], share: int) -> None:
         repeats = self.repeats
         unread = tokens[len(repeats.text) - self._before :]
         if len(unread) > LEARNT_FROM:
@@ -87,14 +97,16 @@ class Source:
         for token in unread[-LEARNT_FROM:]:
             if repeats.length:  # what would have been guessed is known, whether or not it was
                 self.odds.record(bisect_left(LENGTHS, repeats.length), repeats.text[repeats.end] == token)
-            repeats.append(token)
+            repeats.append(token, share)
 
 
 class LookupDrafter:
     def __init__(self) -> None:
         self._sources: WeakKeyDictionary[Request, Source] = WeakKeyDictionary()
+        self._share = SEARCHED_A_STEP
 
-    def read_ahead(self, sequence: SequenceView, least_chance: float) -> float:
+    def read_ahead(self, sequence: SequenceView, least_chance: float, batch: int) -> float:
+        self._share = SEARCHED_A_STEP // batch
         source = self._source(sequence)
         odds, length = source.odds, source.repeats.length
         # The token that is on its way may make the match one longer.
@@ -119,5 +131,5 @@ class LookupDrafter:
         """Having read all of the sequence's tokens."""
         if (source := self._sources.get(sequence.request)) is None:
             source = self._sources[sequence.request] = Source(sequence.request)
-        source.read(sequence.tokens)
+        source.read(sequence.tokens, self._share)
         return source

@@ -57,10 +57,11 @@ class Speculator:
         self._steps += 1
         if not self.fixed and (len(chunks) != self._rows or self._steps % REPRICING_STEPS == 0):
             self._rows, self._prices = len(chunks), prices_for(len(chunks), self.costs)
+        least_chance, batch = self._prices.guess, len(chunks)
         for chunk in chunks:
             sequence = sequences[chunk.request_id]
             if sequence.request.params.speculate:
-                hope = sum([drafter.read_ahead(sequence, self._prices.guess) for drafter in self.drafters])
+                hope = sum([drafter.read_ahead(sequence, least_chance, batch) for drafter in self.drafters])
                 if hope >= self._prices.asking or chunk.guesses:  # the hope is for after just one token
                     self._hopeful.add(chunk.request_id)
 
