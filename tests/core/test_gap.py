@@ -1,13 +1,15 @@
 """What lies in the gap between two steps, when a GPU is idle, and what is kept out of it."""
 
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
 
-from driving import new_engine, request
+from driving import new_engine, picks_of, request
+from serving import eventually
 from tokenloom import LLM, SamplingParams
 from tokenloom.core.thread import EngineThread
 from tokenloom.model.runner import Picks
@@ -84,3 +86,33 @@ def test_a_listener_that_cannot_be_told_of_its_failure_stops_the_engine_for_all(
         while not (outcome := events.get(timeout=60).outcome):
             pass
     assert "The engine has failed with ZeroDivisionError" in outcome.error
+
+
+def test_a_drafter_that_fails_while_reading_ahead_costs_no_reply(tiny, monkeypatch):
+    engine, asked = new_engine(tiny("llama")), [request([5, 6, 7] * 3), request([8, 9])]
+    expected = picks_of(engine, *asked)
+    monkeypatch.setattr(engine.speculator.drafters[0], "read_ahead", lambda *_: 1 / 0)
+    assert picks_of(engine, *asked) == expected
+
+
+@pytest.mark.parametrize("closer", ["caller", "engine", "replies"])
+def test_closing_from_any_thread_ends_them_all_after_the_last_event(tiny, closer):
+    before, events = set(threading.enumerate()), SimpleQueue()
+    thread = EngineThread(new_engine(tiny("llama", max_position_embeddings=60_000), threads=1))
+    ours = [each for each in set(threading.enumerate()) - before if each.name.startswith("tokenloom")]
+
+    def listen(event):
+        if event.first and closer == "replies":
+            thread.close()
+        if event.outcome:
+            time.sleep(0.1)
+            events.put(event.outcome.error)
+
+    thread.submit([request([5], 50_000)], listen)
+    if closer == "caller":
+        thread.close()
+        assert not events.empty()
+    elif closer == "engine":
+        thread.call(thread.close)
+    assert "has been closed" in events.get(timeout=60)
+    eventually(lambda: thread._engine is None and not any(each.is_alive() for each in ours))

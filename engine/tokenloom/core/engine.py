@@ -20,7 +20,7 @@ from tokenloom.core.scheduler import Scheduler
 from tokenloom.core.step_log import StepLog
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
-from tokenloom.model.runner import Runner
+from tokenloom.model.runner import Picks, Runner
 from tokenloom.plan import Chunk, ChunkResult, results_of
 from tokenloom.request import TokenEvent
 
@@ -49,21 +49,23 @@ class Engine:
         self.step_log.record(results, sequences, began)
         return self.scheduler.commit(results)
 
-    def _run(self, chunks: list[Chunk], send_replies: Callable[[], None] = lambda: None) -> list[ChunkResult]:
-        runner, sequences = self.runner, self.scheduler.running
-        if not runner.queues_work:
+    def _run(self, chunks: list[Chunk], send_replies: Callable[[], None]) -> list[ChunkResult]:
+        if not self.runner.queues_work:
             send_replies()  # on a CPU, the wait is inside `forward`
-        logits = runner.forward(chunks)
-        picks = runner.sample(logits, self.sampler.settings(chunks, sequences))
-        self.speculator.read_ahead(chunks, sequences)
-        if runner.queues_work:
+        picks = self._launch(chunks)
+        self.speculator.read_ahead(chunks, self.scheduler.running)
+        if self.runner.queues_work:
             send_replies()
         return results_of(chunks, picks.fetch())
+
+    def _launch(self, chunks: list[Chunk]) -> Picks:
+        logits = self.runner.forward(chunks)
+        return self.runner.sample(logits, self.sampler.settings(chunks, self.scheduler.running))
 
     def _step_alone(self, chunk: Chunk) -> list[TokenEvent]:
         """Nothing was committed, and writing the same keys and values again does no harm."""
         try:
-            results = self._run([chunk])
+            results = results_of([chunk], self._launch([chunk]).fetch())
         except Exception as error:
             self.runner.check_device()
             return self.scheduler.fail(chunk.request_id, error)

@@ -33,15 +33,19 @@ Parcel = list[tuple[Address, TokenEvent]]
 
 
 class Outbox:
-    """Its owner keeps two threads from calling it at once."""
+    """Gathers events until they are sent. It has no lock: its owner lets one thread in at a time."""
 
     def __init__(self, cancel: Callable[[list[Request]], None], give_up: Callable[[Exception], None]) -> None:
-        """These are for a listener that fails, and for one that can't even be told so."""
+        """When a listener fails, its request goes to `cancel`, and the listener is told so.
+
+        If it fails at that too, its reader would wait for ever, so the error goes to `give_up`.
+        """
         self._cancel, self._give_up = cancel, give_up
         self.addresses: dict[Request, Address] = {}  # of the requests that are yet to end
         self._events: list[TokenEvent] = []
         self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        threading.Thread(target=self._run_errands, name="tokenloom-replies", daemon=True).start()
+        self.thread = threading.Thread(target=self._run_errands, name="tokenloom-replies", daemon=True)
+        self.thread.start()
 
     def expect(self, requests: Collection[Request], listener: Listener, courier: Courier | None) -> None:
         self.addresses |= {request: Address(listener, courier or self._errands.put) for request in requests}

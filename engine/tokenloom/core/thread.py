@@ -90,10 +90,15 @@ class EngineThread:
 
     def close(self) -> None:
         """Stops the engine and lets go of it, which frees the model even if this object lives on."""
+        if threading.current_thread() in (self._thread, self._outbox.thread):
+            # The garbage collector closes a dropped LLM on any thread, and none can wait for its own end.
+            threading.Thread(target=self.close, name="tokenloom-closing").start()
+            return
         self._inbox.put(None)
         self._ended.wait()
         if not self.failure:  # a hung thread would never be joined
             self._thread.join()
+            self._outbox.thread.join()
         engine, self._engine = self._engine, None
         if engine:
             engine.close()
