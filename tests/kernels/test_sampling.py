@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,3 +57,16 @@ def test_the_cpu_scores_as_the_reference_does(count):
     logits = torch.randn(6, 999, generator=torch.Generator().manual_seed(0)).mul(4).round()  # many ties
     tokens = torch.tensor([0, 998, 5, 5, 17, NO_TOKEN], dtype=torch.int32)
     assert_close(scoring.score(logits, tokens, count), REFERENCE.score(logits, tokens, count))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"edit_tokens": torch.tensor([100], dtype=torch.int32)},
+        {"edit_tokens": torch.tensor([-1], dtype=torch.int32)},
+        {"masks": torch.ones(3, dtype=torch.int32)},
+    ],
+)
+def test_the_cpu_refuses_settings_that_would_take_it_outside_its_memory(change):
+    with pytest.raises(IndexError, match="vocabulary"):
+        sampling.sample(torch.zeros(1, 100), replace(settings(1, 1, 0, 1, 0, edits=1), **change))

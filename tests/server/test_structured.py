@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from serving import CHAT, TEXT, function, together, user
+from serving import CHAT, TEXT, function, serve, together, user
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +162,10 @@ def test_a_begun_answer_is_finished_in_the_format(server):
 )
 def test_a_format_in_another_servers_spelling_is_never_ignored(server, path, field, value, param):
     assert param in server.refusal(path, messages=user("Hi"), input="Hi", **{field: value})["message"]
+
+
+def test_an_end_token_that_has_no_logit_is_passed_over(tiny):
+    with serve(tiny("llama", eos_token_id=[2, 10**8])) as server:
+        form = schema_format({"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]})
+        reply = server.ok(CHAT, messages=user("Hi"), response_format=form, ignore_eos=True, temperature=0)
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"a": 1}

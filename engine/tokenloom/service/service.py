@@ -84,9 +84,13 @@ class Service:
 
 
 def end_tokens_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
-    """Those that the model's configs name by id, and the one that its tokenizer names by its text."""
+    """Those that the model's configs name by id, and the one that its tokenizer names by its text.
+
+    Either may name a token that has no logit, which the model can never write.
+    """
     eos = checkpoint.special_tokens.get("eos_token")
-    return checkpoint.end_tokens | {token for token, text in tokenizer.control.items() if text == eos}
+    named = checkpoint.end_tokens | {token for token, text in tokenizer.control.items() if text == eos}
+    return frozenset(token for token in named if 0 <= token < checkpoint.spec.vocab_size)
 
 
 def describe(

@@ -72,11 +72,15 @@ def compile_sampling(sources: str) -> Callable[..., NDArray[np.int32]]:
         edit_tokens, penalties, shifts = edits
         z = np.full(-(-vocabulary // LANES) * LANES, NOTHING)
         ceilings, picks = np.empty_like(z), np.empty(len(keys), np.int32)
+        if 32 * len(masks) < vocabulary * len(masked_rows):
+            raise IndexError("A mask has fewer bits than the vocabulary has tokens.")
         for row in range(len(picks)):
             raw = carray(pointer(logits_at, np.float32(0)) + row * stride, vocabulary)
             for token in range(vocabulary):
                 z[token] = raw[token]
             for edit in range(edit_starts[row], edit_starts[row + 1]):
+                if not 0 <= edit_tokens[edit] < vocabulary:  # Numba itself checks no index
+                    raise IndexError("A logit is to be edited whose token is outside the vocabulary.")
                 old, penalty = z[edit_tokens[edit]], penalties[edit]
                 z[edit_tokens[edit]] = (old / penalty if old > 0 else old * penalty) + shifts[edit]
             for index in range(len(masked_rows)):
