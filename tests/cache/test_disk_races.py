@@ -49,6 +49,9 @@ class FakeMemory:
     def copy_block(self, source, target):
         self.blocks[target] = self.blocks[source]
 
+    def mark_written(self):
+        """Its blocks are written at once."""
+
     def export_block(self, block, tokens):
         return memoryview(self.blocks[block])
 

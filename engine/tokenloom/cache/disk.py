@@ -4,7 +4,7 @@ A finished sequence's blocks are noted, and a thread copies them out of the pool
 pool wants one back first, it is copied then. The files have an index like the pool's, under serial numbers.
 
 That thread, the writer, shares one lock with the engine's thread, which makes all the public calls. Neither
-holds the lock while it copies a block or reads or writes a file, so neither waits for the other's copy.
+holds the lock while it copies a block or a file's contents, so neither waits for the other's copy.
 """
 
 import fcntl
@@ -58,6 +58,7 @@ class DiskTier:
 
     def keep(self, entries: list[Entry]) -> None:
         """One text's blocks, in order. They are written first to last, and dropped last to first."""
+        self._memory.mark_written()
         with self._changed:
             now = time.time()
             kept = [self._note(entry) for entry in entries if self._owned]
@@ -201,11 +202,12 @@ class DiskTier:
             path.unlink(missing_ok=True)
 
     def _drop(self, stored: Stored) -> None:
+        """The caller has the lock, and `stored` is still listed."""
         self._unlist(stored)
         self._unlink(self._path(stored))
 
     def _sweep(self) -> None:
-        """Removes what is too old or doesn't fit. Only the writer makes files, so that needs no lock."""
+        """Removes what is too old or doesn't fit. Only this thread makes files, so it unlinks unlocked."""
         while True:
             with self._changed:
                 oldest = next(iter(self._stored.values()), None)

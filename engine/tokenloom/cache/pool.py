@@ -16,6 +16,9 @@ class BlockMemory(Protocol):
 
     def copy_block(self, source: int, target: int) -> None: ...
 
+    def mark_written(self) -> None:
+        """A device may still be writing blocks. Exports wait for all that it has been asked until now."""
+
     def export_block(self, block: int, tokens: int) -> memoryview:
         """A copy, with zeros after the first `tokens` slots. It only reads, so any thread may call it."""
 

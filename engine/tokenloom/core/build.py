@@ -79,7 +79,9 @@ def probe(runner: Runner) -> bytes:
     """Some real keys and values, which show a change of chip, compiler or weights that no name does."""
     tokens = tuple(range(min(8, runner.context, runner.largest.tokens)))
     runner.run(Step((Chunk(tokens, start=0, blocks=(0,), outputs=1),), (RowSampling(),)))
-    return hashlib.sha256(PoolMemory(runner.pool).export_block(0, len(tokens))).digest()
+    memory = PoolMemory(runner.pool)
+    memory.mark_written()
+    return hashlib.sha256(memory.export_block(0, len(tokens))).digest()
 
 
 def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> tuple[list[Runner], Sizes]:

@@ -9,7 +9,6 @@ import mmap
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from tokenloom_kernels.operands import BLOCK_SIZE, KVPool
 
@@ -20,6 +19,7 @@ class PoolMemory:
         # On the CPU, through NumPy: torch would wake its own threads, to spin on the kernels' cores.
         self._host = self._bytes.numpy() if self._bytes.is_cpu else None
         self.block_bytes = self._bytes.shape[1]
+        self._written = torch.cuda.Event() if self._host is None else None
 
     def touch_block(self, block: int) -> None:
         if self._host is not None:
@@ -31,9 +31,13 @@ class PoolMemory:
         else:
             self._host[target] = self._host[source]
 
+    def mark_written(self) -> None:
+        if self._written is not None:
+            self._written.record()
+
     def export_block(self, block: int, tokens: int) -> memoryview:
         # The copy may wait long for the disk, and pinned memory is too scarce to be held meanwhile.
-        copy = (download(self._bytes[block]) if self._host is None else self._host[block]).copy()
+        copy = (self._download(block) if self._host is None else self._host[block]).copy()
         if tokens < BLOCK_SIZE:
             self._clear_slots(copy, first=tokens)
         return copy.data
@@ -46,6 +50,17 @@ class PoolMemory:
         else:
             self._host[block] = np.frombuffer(data, np.uint8)
 
+    def _download(self, block: int) -> NDArray[np.uint8]:
+        """Copies on a stream of its own, beside the steps that were launched since `mark_written`."""
+        assert self._written is not None
+        pinned = torch.empty(self.block_bytes, dtype=torch.uint8, pin_memory=True)
+        # PyTorch lends its streams in turn, from a set for each priority. Graphs are captured on a stream of
+        # the normal priority, so one of a higher priority is never in the middle of a capture.
+        stream = torch.cuda.Stream(self._bytes.device, priority=-1)
+        stream.wait_event(self._written)
+        with torch.cuda.stream(stream):
+            return pinned.copy_(self._bytes[block]).numpy()  # which waits for this stream alone
+
     def _clear_slots(self, copy: NDArray[np.uint8], first: int) -> None:
         """They hold an earlier user's text. The copy is viewed as each layer views a block of the pool."""
         elements = torch.from_numpy(copy).view(self._pool.blocks.dtype)
@@ -53,14 +68,3 @@ class PoolMemory:
             for part in (layer.keys, layer.values):
                 start = part.storage_offset() - self._pool.blocks.storage_offset()
                 elements.as_strided(part.shape[1:], part.stride()[1:], start)[:, first:] = 0
-
-
-def download(source: Tensor) -> NDArray[np.uint8]:
-    """Copies on a stream of its own: after the steps that were launched so far, and beside the later ones."""
-    pinned = torch.empty(source.shape, dtype=torch.uint8, pin_memory=True)
-    # PyTorch lends its streams in turn, from a set for each priority. Graphs are captured on a stream of
-    # the normal priority, so one of a higher priority is never in the middle of a capture.
-    stream = torch.cuda.Stream(source.device, priority=-1)
-    stream.wait_stream(torch.cuda.default_stream(source.device))
-    with torch.cuda.stream(stream):
-        return pinned.copy_(source).numpy()  # which waits for this stream alone
