@@ -89,7 +89,8 @@ class Scheduler:
                 events += self.finish(request.id, "error", message)
                 continue
             # A reply's last block changes with every token. It can wait until it is full, or is looked for.
-            if not result.chunk.decoding or sequence.computed // size > sequence.table.published // size:
+            filled_a_block = sequence.computed // size > sequence.table.published // size
+            if filled_a_block or not result.chunk.decoding:
                 self._publish(sequence)
             if new_tokens or result.scored:
                 outcome, cached = self._end(sequence, reason) if reason else None, sequence.cached_tokens
@@ -125,19 +126,20 @@ class Scheduler:
     def _make_room(self) -> None:
         """Gives every running sequence blocks for its tokens. A full pool preempts the newest."""
         size = self.cache.block_size
-        for sequence in [
-            each for each in self.running.values() if len(each.tokens) > len(each.table.blocks) * size
-        ]:
-            while sequence.request.id in self.running and not self.cache.grow(
-                sequence.table, len(sequence.tokens)
-            ):
-                newest_id, newest = self.running.popitem()
-                # Its blocks stay cached until they are needed, so it seldom starts from nothing.
-                self._publish(newest)
-                self.cache.release(newest.table)
-                newest.computed = 0
-                self.waiting = {newest_id: newest, **self.waiting}
-                self.preemptions += 1
+        outgrown = [each for each in self.running.values() if len(each.tokens) > len(each.blocks) * size]
+        for sequence in outgrown:
+            tokens = len(sequence.tokens)
+            while sequence.request.id in self.running and not self.cache.grow(sequence.table, tokens):
+                self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        """Its blocks stay cached until they are needed, so it seldom starts again from nothing."""
+        request_id, sequence = self.running.popitem()
+        self._publish(sequence)
+        self.cache.release(sequence.table)
+        sequence.computed = 0
+        self.waiting = {request_id: sequence, **self.waiting}
+        self.preemptions += 1
 
     def _admit(self) -> None:
         """Moves sequences from waiting to running, while both the step and the pool have room."""

@@ -71,4 +71,4 @@ def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int
             "Lower --kv-cache-tokens or --max-context, or choose a smaller model." + ON_CUDA * cuda
         )
     step_tokens = min(options.max_step_tokens or (2048 if cuda else 96), blocks * BLOCK_SIZE)
-    return Sizes(context, blocks, step_tokens, min(step_tokens, 256 if cuda else 64))
+    return Sizes(context, blocks, step_tokens, min(step_tokens, MOST_OUTPUTS if cuda else 64))
