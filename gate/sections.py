@@ -39,12 +39,12 @@ def models(rehearse: bool) -> tuple[str, str, str]:
 
 
 def all_sections(rehearse: bool) -> list[Section]:
-    """No engine here sizes its pool by the memory that is free: each is given a number of tokens."""
+    """No engine here sizes its pool by the memory that is free: each is given its share."""
     smallest, small, large = models(rehearse)
     sections = [
         *checks("operations", 3, rehearse),
         *checks("attention", 3, rehearse),  # one test in one shard takes 4 more
-        *([] if rehearse else checks("engine", 2, rehearse)),  # slow, and nothing new to rehearse
+        *([] if rehearse else checks("engine", 3, rehearse)),  # slow, and nothing new to rehearse
         timing("machine", 4),
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),

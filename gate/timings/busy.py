@@ -5,8 +5,6 @@ without it for the wall time, and then with it for the kernels' time. The kernel
 times add up. Whatever else happens counts as idle: Python, copies, and the gaps between kernels.
 """
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
@@ -25,18 +23,13 @@ BACK_END: dict[str, Any] = {"device": "cuda"} if GPU else {"device": "cpu", "ker
 def main(model: str) -> None:
     folder = save_random_llama(model, scratch_folder() / "busy")
     pool = REQUESTS * (SHORT + REPLY + 32)
-    with LLM(folder, kv_cache_tokens=pool, **BACK_END) as llm, ThreadPoolExecutor(REQUESTS) as threads:
-        together = threading.Barrier(REQUESTS)
-
-        def read_reply(seed: int) -> None:
-            # Sampled text doesn't repeat itself. So guesses are looked for, but no run gains steps by them.
-            params = SamplingParams(max_tokens=REPLY, temperature=1, seed=seed, ignore_eos=True)
-            prompt = fresh(SHORT)
-            together.wait()
-            assert sum(len(delta.tokens) for delta in llm.stream(prompt, params)) == REPLY
+    # Sampled text doesn't repeat itself. So guesses are looked for, but no run gains steps by them.
+    params = SamplingParams(max_tokens=REPLY, n=REQUESTS, temperature=1, seed=0, ignore_eos=True)
+    with LLM(folder, kv_cache_tokens=pool, **BACK_END) as llm:
 
         def read_replies() -> None:
-            list(threads.map(read_reply, range(REQUESTS)))
+            """One thread reads them all, as a server's does."""
+            assert sum(len(delta.tokens) for delta in llm.stream(fresh(SHORT), params)) == REQUESTS * REPLY
 
         read_replies()  # whatever is left to compile or load
         with alone():

@@ -50,6 +50,11 @@ def test_a_fault_in_one_formats_product_fails_that_formats_check(format):
     assert failed == [f"{format.name}_{name}".removeprefix("float_") for name in ("linear", "logits")]
 
 
+@pytest.mark.parametrize("operation", ["rotate_and_store", "attention"])
+def test_a_fault_that_only_a_padded_step_would_meet_fails_a_check(operation):
+    assert failed_checks(operation, spec_of("tiny-llama"), lambda *given: -1 in given[2].slots) == [operation]
+
+
 def test_a_fault_that_only_a_later_layer_would_meet_fails_a_check():
     spec = spec_of("tiny-llama")
     spec = with_attention(replace(spec, layers=spec.layers[:1] * 3), window=[None, 9, None])

@@ -61,3 +61,9 @@ def test_true_recordings_pass_however_small_the_pool_or_the_context(blocks, cont
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_recording_that_ignores_part_of_its_step_fails(name):
     assert "where rounding explains" in failure(FAULTS[name])
+
+
+def test_logits_that_are_no_numbers_fail_though_the_recording_agrees(monkeypatch):
+    right = Recording.logits
+    monkeypatch.setattr(Recording, "logits", lambda *given: right(*given) * torch.nan)
+    assert "aren't finite" in failure(lambda batch: batch)

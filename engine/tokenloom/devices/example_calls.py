@@ -44,6 +44,8 @@ class ExampleCalls:
         self.matrices = layer.mixer.modules(spec.hidden_size) | layer.mlp.modules(spec.hidden_size)
         self.batch = paged_batch(STEP, BLOCKS, device=ops.device)
         self.rows = len(self.batch.slots)
+        # As a recorded step is. What becomes of the padding's rows is no part of any operation's contract.
+        self.padded = paged_batch(STEP, BLOCKS, device=ops.device, pad_tokens=5, pad_sequences=2)
 
     def noise(self, *shape: int, fp32: bool = False) -> Tensor:
         """Numbers that the tested dtype holds exactly, so that every back end starts from the same."""
@@ -93,7 +95,7 @@ class ExampleCalls:
         yield Results([self.ops.activate(x, self.mlp.activation, self.mlp.gated)])
 
     def rotate_and_store(self) -> Iterator[Results]:
-        spec, batch = self.mixer, self.batch
+        spec, batch = self.mixer, self.padded
         pool = self.ops.new_pool([spec.kv_shape], BLOCKS)
         pool.blocks.zero_()
         (kv,) = pool.layers
@@ -101,11 +103,12 @@ class ExampleCalls:
         rotary = rotary_table(spec.rotary, positions).to(self.ops.device) if spec.rotary else None
         norm = self.norm(spec.head_size, False)
         norms = (norm, replace(norm, weight=norm.weight.flip(0))) if spec.head_norms else None
-        qkv = self.noise(self.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
-        yield Results([self.ops.rotate_and_store(qkv, kv, batch, rotary, norms), kv.keys, kv.values])
+        qkv = self.noise(len(batch.slots), (spec.heads + 2 * spec.kv_heads) * spec.head_size)
+        queries = self.ops.rotate_and_store(qkv, kv, batch, rotary, norms)
+        yield Results([queries[: self.rows], kv.keys, kv.values])
 
     def attention(self) -> Iterator[Results]:
-        yield Results(self.attend(self.batch))
+        yield Results([self.attend(self.padded)[0][: self.rows]])
         # Alone, a long sequence is split finely. In a crowd that fills the device each split is long, and a
         # short sequence isn't split at all. The crowd shares the lone sequence's blocks, to save memory.
         alone = paged_batch([(1, LONG)], BLOCKS, device=self.ops.device)

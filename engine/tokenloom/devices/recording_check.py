@@ -14,10 +14,12 @@ from torch import Tensor
 from tokenloom.devices.rounding import difference
 from tokenloom.model.runner import Runner
 from tokenloom.plan import Chunk
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 
 MOST_BLOCKS = 1024  # of the pool, that the steps use
 MOST_PAST = 700  # tokens before a chunk: enough for its keys to be split
+ROWS_AT_ONCE = 16  # comparing takes several copies of the logits, and the pool has left little memory
 
 
 def replay_failure(runner: Runner) -> str | None:
@@ -31,15 +33,23 @@ def replay_failure(runner: Runner) -> str | None:
         for filled in dict.fromkeys([shape, sparse]):
             chunks = list(chunks_filling(filled, runner, len(used), picker))
             replayed, direct = runner.replayed_and_direct(chunks, shape)
-            if not direct.isfinite().all():
-                continue  # the model overflows its dtype, which its requests are told
-            # Both launch the same kernels, so only cuBLAS could round them differently.
-            rounding = 2 * torch.finfo(kernels.dtype).eps
-            failure = difference(centred(replayed), centred(direct), rounding)
-            if kernels.exact and not replayed.equal(direct):
-                failure = failure or "its bits differ"
-            if failure:
+            if failure := mismatch(replayed, direct, kernels):
                 return f"at {shape.tokens} tokens, {failure}"
+    return None
+
+
+def mismatch(replayed: Tensor, direct: Tensor, kernels: Kernels) -> str | None:
+    # Both launch the same kernels, so only cuBLAS could round them differently.
+    rounding = torch.finfo(kernels.dtype).eps / 2
+    for some_replayed, some in zip(replayed.split(ROWS_AT_ONCE), direct.split(ROWS_AT_ONCE), strict=True):
+        if not some.isfinite().all():
+            if kernels.dtype == torch.float16:
+                continue  # the model overflows its dtype, which its requests are told
+            return "the logits aren't finite even without the recording"
+        if failure := difference(centred(some_replayed), centred(some), rounding):
+            return failure
+        if kernels.exact and not some_replayed.equal(some):
+            return "its bits differ"
     return None
 
 

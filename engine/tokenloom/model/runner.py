@@ -87,7 +87,7 @@ class Runner:
     def rehearse(self) -> None:
         """Runs the largest step on padding, so that the memory which it takes can be measured."""
         self._staging.write_chunks([], self.largest)
-        self._forward(self._staging.batch(self.largest)).float()
+        self._forward(self._staging.batch(self.largest))
 
     def replayed_and_direct(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor]:
         """The chunks' logits from the recording for `shape`, and then operation by operation."""

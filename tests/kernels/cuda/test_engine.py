@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import closing
 
 import pytest
 import torch
@@ -145,7 +146,7 @@ def test_a_graph_that_fails_or_is_stale_stops_the_start(tiny, monkeypatch, captu
 def test_a_capture_survives_garbage_that_holds_a_graph():
     x, capture = torch.zeros(8, device=DEVICE), graph_capture()
     x.add_(0)
-    held = [[capture(lambda: x.add_(1))]]
+    held = [[graph_capture()(lambda: x.add_(1))]]  # not a sibling, which the capture would keep alive
     held[0].append(held[0])  # a cycle, which only the collector frees
 
     def run():
@@ -197,6 +198,34 @@ def test_closing_an_llm_returns_its_memory_without_the_collector(tiny, monkeypat
         assert [each for each in held if each() is not None] == []
         # The blocks that other tests' leftovers share with ours can't go back, and small ones are 2 MB.
         assert taken() <= before + 2**22
+
+
+@pytest.mark.skipif(INTERPRETED, reason="it takes a card's memory")
+def test_an_engine_that_sizes_its_own_pool_starts_and_serves_within_the_memory_it_may_take(tiny, monkeypatch):
+    allowed, model = 2**30 + 2**29, tiny("llama", vocab_size=128_000)  # logits are most of a step's memory
+    monkeypatch.setattr("tokenloom.core.build.free_memory", lambda *arguments: allowed)
+    kernels = triton_kernels(graphs=True)
+    kernels.self_test = True
+    monkeypatch.setattr("tokenloom.core.build.require_kernels", lambda *arguments: None)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with closing(new_engine(model, kernels=kernels)) as engine:
+        run(engine, *(request([5, 6, token], 3, top_p=0.9) for token in range(256)))
+        assert engine.runner.pool.blocks.nbytes > allowed // 3
+    # By default a tenth of the free memory is left over, and that is all the margin there is.
+    assert torch.cuda.max_memory_reserved() - before < allowed / Options().gpu_memory_fraction
+
+
+def test_blocks_come_back_from_the_disk_bit_for_bit(tiny, tmp_path):
+    asked, found = request(random_tokens(35, seed=1), 3), []
+    for _ in range(2):
+        kernels = triton_kernels(exact=True, graphs=not INTERPRETED)
+        engine = new_engine(tiny("llama", **LIGHT), kernels=kernels, cache_dir=tmp_path, **SMALL)
+        with closing(engine):
+            found += run(engine, asked)
+    (cold, cold_outcome), (warm, warm_outcome) = found
+    assert (cold_outcome.cached_tokens, warm_outcome.cached_tokens, warm) == (0, 34, cold)
 
 
 def test_running_out_of_memory_names_the_options_to_lower(tiny):
