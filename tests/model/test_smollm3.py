@@ -1,8 +1,10 @@
 """SmolLM3-3B as released. Its weights are 6 GB, so only `make test-large` loads them."""
 
+import shutil
+
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scripted import Script
@@ -14,7 +16,8 @@ from tokenloom.service.service import Service
 pytestmark = pytest.mark.slow
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-SMALL_FILES = ["tokenizer*", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"]
+SMALL_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+SMALL_FILES += ["generation_config.json", "chat_template.jinja"]
 THOUGHT, ANSWER = "Seven sixes are 42.", "It is 42"
 
 
@@ -23,7 +26,8 @@ def folder(tmp_path_factory):
     """Its own tokenizer and template, with tiny random weights."""
     folder = tmp_path_factory.mktemp("smollm3")
     save_tiny("smollm3", folder, vocab_size=128256, max_position_embeddings=1024, eos_token_id=128012)
-    snapshot_download(SMOLLM3, allow_patterns=SMALL_FILES, local_dir=folder, force_download=True)
+    for name in SMALL_FILES:
+        shutil.copyfile(hf_hub_download(SMOLLM3, name), folder / name)
     return folder
 
 
