@@ -128,6 +128,7 @@ def _linear(
     x_cells = x + tl.minimum(row, rows - 1) * stride + lanes[:, None]
     part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    part_end = PART  # dividing by PART in each round would spill registers on some cards
     for offset in range(0, OWN_PARTS * PART, TILE_INPUTS):  # one loop, so that its pipeline fills once
         start = share * PART + offset
         if WHOLE_TILES:
@@ -140,8 +141,8 @@ def _linear(
         else:  # a tile's inputs lie within one group
             w = w.to(some.dtype) * tl.load(scales + w_rows * (STORED // GROUP) + start // GROUP)
             part = finished(tl.dot(w, some, part, input_precision="ieee"))
-        if OWN_PARTS > 1 and (offset + TILE_INPUTS) % PART == 0:
-            total += part
+        if OWN_PARTS > 1 and offset + TILE_INPUTS == part_end:
+            total, part_end = total + part, part_end + PART
             part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     if OWN_PARTS == 1:
         total = part
