@@ -94,7 +94,7 @@ class PagedBatch:
     max_queries: int  # no sequence brings more tokens than this
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class SampleBatch:
     """How to pick a token from each row of logits. `Kernels.sample` gives the meaning."""
 

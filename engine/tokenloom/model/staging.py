@@ -21,6 +21,8 @@ ALIGNMENT = 4  # words: GPU kernels are compiled for pointers on 16 bytes
 SAMPLING_WORDS = 2**20
 NO_EDITS = LogitEdits(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.float32))
 
+Filters = tuple[float, int, float, float]
+
 
 def shape_of(chunks: Sequence[Chunk]) -> StepShape:
     counts = [len(chunk.tokens) for chunk in chunks]
@@ -58,6 +60,13 @@ def sampling_arrays(rows: Sequence[RowSampling]) -> dict[str, NDArray]:
     }
 
 
+def filters_of(rows: Sequence[RowSampling]) -> list[Filters] | None:
+    """All of the rows' settings but their noise, or None if there is more to them than this."""
+    if any(row.edits or row.mask for row in rows):
+        return None
+    return [(row.temperature, row.top_k, row.top_p, row.min_p) for row in rows]
+
+
 def aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
@@ -74,7 +83,10 @@ class Staging:
         self._device = self._host.to(device)  # on the CPU, the same memory
         # Writing through a memoryview never lets go of the interpreter's lock, as writing to an array does.
         self._words = self._host.numpy().data
+        self._settings: SampleBatch  # views of the buffer, for fields of the lengths in `_layout`
         self._layout: list[int] = []
+        self._keys_start = 0
+        self._filters: list[Filters] | None = None  # of the rows in the buffer, if they have no edit or mask
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def batch(self, shape: StepShape) -> PagedBatch:
@@ -121,6 +133,12 @@ class Staging:
         self._send(0, start + len(block_ids))
 
     def write_sampling(self, rows: Sequence[RowSampling]) -> SampleBatch:
+        filters = filters_of(rows)
+        if filters and filters == self._filters:  # as from most steps of decoding to the next
+            keys = memoryview(b"".join([row.noise_key for row in rows])).cast("i")
+            self._words[self._keys_start : self._keys_start + len(keys)] = keys
+            self._send(self._keys_start, self._keys_start + len(keys))
+            return self._settings
         fields = sampling_arrays(rows)
         layout = [field.size for field in fields.values()]
         *starts, end = accumulate(map(aligned, layout), initial=self._sampling_start)
@@ -133,6 +151,7 @@ class Staging:
         if layout != self._layout:  # it seldom does, and making views takes longer than all the rest
             views = map(self._view, starts, fields.values())
             self._layout, self._settings = layout, SampleBatch(**dict(zip(fields, views, strict=True)))
+        self._filters, self._keys_start = filters, starts[list(fields).index("noise_keys")]
         self._send(self._sampling_start, end)
         return self._settings
 

@@ -48,6 +48,7 @@ class CpuKernels(Kernels):
 
     def close(self) -> None:
         self._team.close()
+        sampling.arrays_of.cache_clear()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
         return LAYOUTS[format].pack(weight, bias, self.dtype, self._arena)

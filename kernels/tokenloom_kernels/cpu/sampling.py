@@ -6,6 +6,7 @@ ceiling on its logit plus noise, and only those whose ceiling is over the best s
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,14 @@ CEILING_BASE = np.float32((127 + UNIFORM_BITS) * math.log(2) + 0.001)  # the las
 def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     if logits.dtype != torch.float32 or logits.stride(1) != 1:
         logits = logits.float().contiguous()
-    picks = sample_rows(
-        logits.data_ptr(),
-        logits.stride(0),
-        logits.shape[1],
+    picks = sample_rows(logits.data_ptr(), logits.stride(0), logits.shape[1], *arrays_of(batch))
+    return torch.from_numpy(picks)
+
+
+@lru_cache(maxsize=1)
+def arrays_of(batch: SampleBatch) -> tuple[Any, ...]:
+    """Views, which see later writes. Step after step brings the same batch, and making them is slow."""
+    return (
         (batch.temperatures.numpy(), batch.top_ks.numpy(), batch.top_ps.numpy(), batch.min_ps.numpy()),
         batch.noise_keys.numpy(),
         batch.edit_starts.numpy(),
@@ -46,7 +51,6 @@ def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
         batch.masked_rows.numpy(),
         batch.masks.numpy(),
     )
-    return torch.from_numpy(picks)
 
 
 def compile_sampling(sources: str) -> Callable[..., NDArray[np.int32]]:
