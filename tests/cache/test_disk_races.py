@@ -12,7 +12,7 @@ from serving import eventually
 from tokenloom.cache import disk, files
 from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.prefix import Entry
-from tokenloom.model.pool_memory import PoolMemory
+from tokenloom.model.pool_memory import PoolMemory, pinned_buffer
 from tokenloom_kernels import plain_pool
 from tokenloom_kernels.cpu import attention
 from tokenloom_kernels.operands import KVShape
@@ -202,6 +202,31 @@ def test_the_engine_does_not_wait_for_the_writer_to_remove_an_old_file(rig):
     rig.call(rig.tier.keep, [entry(3)])
     barrier.wait()
     assert (rig.load(0), rig.load(1)) == (None, text_of(1))
+
+
+@pytest.mark.parametrize("copier", ["writer", "rescue", "load"])
+def test_a_copy_that_finds_no_pinned_memory_is_a_miss_and_later_blocks_are_saved(rig, copier, caplog):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: out of memory")
+
+    if copier == "load":
+        rig.save(1)
+    elif copier == "rescue":
+        writer = rig.keep_until_held(1, rig.memory, "export_block")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty", refuse)
+        for copy in ("export_block", "import_block"):
+            patch.setattr(rig.memory, copy, lambda *_: pinned_buffer(FakeMemory.block_bytes))
+        if copier == "writer":
+            rig.call(rig.tier.keep, [entry(1)])
+            eventually(lambda: caplog.text)
+        elif copier == "rescue":
+            rig.overwrite(1)
+            writer.lifted.set()
+        assert rig.load(1) is None
+    rig.save(2)
+    assert rig.saved() == {2: text_of(2)}
+    assert "no pinned memory" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["plain", "cpu"])

@@ -73,7 +73,8 @@ class DiskTier:
         if (stored := self._in_pool.get(block)) is None:
             return
         if self._backlog < BACKLOG_BYTES:
-            self._copy_out(stored)
+            with self._as_a_miss("written", stored):
+                self._copy_out(stored)
             return
         with self._changed:
             if stored.block is not None:

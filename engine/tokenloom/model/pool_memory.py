@@ -4,6 +4,7 @@ A GPU's blocks pass through pinned memory, which the card reads and writes by it
 buffers for the next call, and doesn't hand one out again until the copy that uses it has ended.
 """
 
+import errno
 import mmap
 
 import numpy as np
@@ -11,6 +12,14 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom_kernels.operands import BLOCK_SIZE, KVPool
+
+
+def pinned_buffer(size: int) -> torch.Tensor:
+    """Raises an `OSError` if there is no room, which to the disk tier is only a miss."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    except RuntimeError as error:
+        raise OSError(errno.ENOMEM, "no pinned memory is left to copy it through") from error
 
 
 class PoolMemory:
@@ -45,7 +54,8 @@ class PoolMemory:
     def import_block(self, block: int, data: memoryview) -> None:
         if self._host is None:
             # The steps run on this stream too, so the next one finds the block in place.
-            pinned = torch.frombuffer(data, dtype=torch.uint8).pin_memory()
+            pinned = pinned_buffer(self.block_bytes)
+            pinned.numpy()[:] = np.frombuffer(data, np.uint8)
             self._bytes[block].copy_(pinned, non_blocking=True)
         else:
             self._host[block] = np.frombuffer(data, np.uint8)
@@ -53,7 +63,7 @@ class PoolMemory:
     def _download(self, block: int) -> NDArray[np.uint8]:
         """Copies on a stream of its own, beside the steps that were launched since `mark_written`."""
         assert self._written is not None
-        pinned = torch.empty(self.block_bytes, dtype=torch.uint8, pin_memory=True)
+        pinned = pinned_buffer(self.block_bytes)
         # PyTorch lends its streams in turn, from a set for each priority. Graphs are captured on a stream of
         # the normal priority, so one of a higher priority is never in the middle of a capture.
         stream = torch.cuda.Stream(self._bytes.device, priority=-1)
