@@ -78,9 +78,9 @@ def own_cublas_workspace() -> Iterator[None]:
     """Makes cuBLAS take its scratch memory from the graph's pool, which lasts as long as the graph.
 
     PyTorch keeps one workspace for each stream, and frees it when any graph that was captured on that stream
-    is destroyed, though others still hold its address (PyTorch's issue 193402). Streams are handed out again,
-    so that graph may even be another model's. Forgetting the workspaces beforehand has a new one made during
-    the capture, and forgetting them afterwards keeps anybody else from using it.
+    is destroyed, though others still hold its address. Streams are handed out again, so that graph may even
+    be another model's. Forgetting the workspaces beforehand has a new one made during the capture, and
+    forgetting them afterwards keeps anybody else from using it.
     """
     torch._C._cuda_clearCublasWorkspaces()
     try:

@@ -2,7 +2,7 @@
 
 `wgmma` runs in the background, and Triton lets one round's product run on into the next round of a loop.
 If its left operand is in registers, ptxas before 13.3 may reuse them while they are still being read, and
-the sums come out wrong (Triton's issues 9433 and 11781). Operands in shared memory are safe.
+the sums come out wrong, as Triton's users have reported. Operands in shared memory are safe.
 
 Triton waits for a product as soon as the loop uses its result for anything but another product. An empty
 piece of assembly is such a use, and costs no instruction. `test_compiles.py` looks for the pattern.
