@@ -46,6 +46,9 @@ class MixedModel:
     parts: list
     fingerprint: bytes = b"mixed"
 
+    def rounded_parts(self, matrix):
+        return ()
+
     def read(self, name):
         index = int(name.split(".")[1]) if name.startswith("layers.") else 0
         sources = LLAMA.sources(name.replace(f"layers.{index}.", "layers.0."))

@@ -77,3 +77,10 @@ def filled_pool(
             part.fill_(math.nan)
             part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = noise.to(part)
     return pool
+
+
+def exact_in_8_bits(x: Tensor) -> Tensor:
+    """Numbers near those of x. Each 32 are whole numbers up to 127, times a power of two of their own."""
+    groups = x.float().unflatten(1, (-1, 32))
+    peaks = groups.abs().amax(dim=2, keepdim=True)
+    return ((groups * (127 / peaks)).round() * (peaks / 127).log2().round().exp2()).flatten(1).to(x.dtype)

@@ -1,7 +1,7 @@
 """The formats in which a matrix's weights can be kept.
 
 A format is only a name and a size here. Each back end lays it out in its own way, and has one product
-for it: see `matrices.py` in `cpu/` and in `cuda/`.
+for it: see `matrices.py` in `cpu/` and in `cuda/`. The formats of GGUF files are in `block_formats.py`.
 """
 
 import math

@@ -1,6 +1,6 @@
 """What every back end provides: the operations that the engine is written against.
 
-Eight of them make a forward pass, and two more turn its logits into tokens. This file says what each
+Nine of them make a forward pass, and two more turn its logits into tokens. This file says what each
 means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do them fast.
 
 Arithmetic is fp32. Between operations, activations are fp32 on the CPU kernels, and in the model's dtype
@@ -11,13 +11,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.operands import (
     Activation,
+    Joined,
     KVLayer,
     KVPool,
     KVShape,
@@ -59,6 +62,16 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[tokens, outputs]: x W^T + b."""
+
+    @abstractmethod
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        """[tokens, both widths]: the two side by side."""
+
+    def project(self, x: Tensor, matrix: Matrix | Joined) -> Tensor:
+        """`linear`, for a matrix that may be in parts."""
+        if isinstance(matrix, Matrix):
+            return self.linear(x, matrix)
+        return reduce(self.join, (self.linear(x, part) for part in matrix.parts))
 
     @abstractmethod
     def rotate_and_store(
@@ -124,6 +137,10 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
         """Takes an [outputs, inputs] matrix into this back end's memory, in the given format."""
+
+    @abstractmethod
+    def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
+        """The same for a matrix that is in a block format already. It is not rounded again."""
 
     @abstractmethod
     def unpack(self, matrix: Matrix) -> Tensor:

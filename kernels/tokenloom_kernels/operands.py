@@ -33,6 +33,13 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
+class Joined:
+    """A matrix whose outputs are those of several, because they differ in format."""
+
+    parts: tuple[Matrix, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
     weight: Tensor  # [width] fp32
     bias: Tensor | None  # [width] fp32

@@ -16,12 +16,14 @@ A layer's `kv.keys` and `kv.values` are each [blocks, kv_heads, slots in a block
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tokenloom_kernels import int8, plain_pool
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_kernels.interface import NO_TOKEN, Kernels
 from tokenloom_kernels.noise import gumbel
@@ -52,6 +54,9 @@ class ReferenceKernels(Kernels):
         if matrix.bias is None:
             return x @ matrix.data.T
         return torch.addmm(matrix.bias, x, matrix.data.T)
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], dim=1)
 
     def logits(self, x: Tensor, head: Matrix) -> Tensor:
         if self.dtype == torch.float32:
@@ -150,6 +155,9 @@ class ReferenceKernels(Kernels):
         data = rounded.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(format, data, bias, weight.shape[0], weight.shape[1])
+
+    def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
+        return replace(self.pack(blocks.weights(), bias), format=blocks.format)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         return matrix.data

@@ -87,6 +87,9 @@ class SentenceEncoder:
     recipes: dict[str, Recipe] = field(repr=False)
     fingerprint: bytes = b""  # nothing of an encoder's is cached
 
+    def rounded_parts(self, matrix: str) -> tuple[()]:
+        return ()
+
     def read(self, name: str) -> Tensor:
         tensor = self.recipes[name].read().float()
         # Every token is of the first type, so that row is added to the positions once and for all.

@@ -31,6 +31,9 @@ class Checkpoint:
     sampling_defaults: dict[str, float]  # only what generation_config.json sets; top_k is an int
     recipes: dict[str, Recipe] = field(repr=False)
 
+    def rounded_parts(self, matrix: str) -> tuple[()]:
+        return ()
+
     def read(self, name: str) -> Tensor:
         """One tensor of `spec.tensor_shapes()`: contiguous, and in its stored dtype."""
         return self.recipes[name].read()

@@ -7,11 +7,14 @@ Disk caches are keyed by these settings. Give a new one a default that changes n
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
+from tokenloom_kernels.blocks import Blocks
+from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.operands import Activation, KVShape
 
 
@@ -130,6 +133,14 @@ class ModelSpec:
         return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(prefix))
 
 
+class Part(NamedTuple):
+    """Some of a matrix's outputs, all in one format. A file may keep queries and values differently."""
+
+    format: WeightFormat
+    outputs: int
+    read: Callable[[], Tensor | Blocks]  # [outputs, inputs]
+
+
 class Weights(Protocol):
     """A source of a model's tensors."""
 
@@ -141,4 +152,7 @@ class Weights(Protocol):
         """Differs whenever the spec or any weight does."""
 
     def read(self, name: str) -> Tensor:
-        """One tensor of `spec.tensor_shapes()`, in its stored dtype. The caller copies it and lets it go."""
+        """One tensor of `spec.tensor_shapes()`, in floats. The caller copies it and lets it go."""
+
+    def rounded_parts(self, matrix: str) -> Sequence[Part]:
+        """One of `spec.modules()` as it is stored, if any of it is in a block format. Otherwise nothing."""

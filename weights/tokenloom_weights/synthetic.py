@@ -48,6 +48,9 @@ class RandomWeights:
     def fingerprint(self) -> bytes:
         return hashlib.sha256(repr(self).encode()).digest()
 
+    def rounded_parts(self, matrix: str) -> tuple[()]:
+        return ()
+
     def read(self, name: str) -> Tensor:
         """Scaled so that activations stay near 1."""
         shape = self.spec.tensor_shapes()[name]

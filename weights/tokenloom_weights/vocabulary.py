@@ -1,11 +1,12 @@
 """Gives a draft model its target's number of logits: sizes of one family pad the vocabulary differently."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tokenloom_weights.spec import ModelSpec, Weights
+from tokenloom_weights.spec import ModelSpec, Part, Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,11 @@ class WithVocabulary:
     @property
     def fingerprint(self) -> bytes:
         return self.weights.fingerprint + str(self.size).encode()
+
+    def rounded_parts(self, matrix: str) -> Sequence[Part]:
+        """A table that must be cut or grown is read in floats."""
+        resized = matrix in ("embed", "head") and self.size != self.weights.spec.vocab_size
+        return () if resized else self.weights.rounded_parts(matrix)
 
     def read(self, name: str) -> Tensor:
         tensor = self.weights.read(name)

@@ -23,7 +23,7 @@ from tokenloom.errors import LoadError
 from tokenloom.model.decoder import Decoder
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.pool_memory import PoolMemory
-from tokenloom.model.quantisation import choose_formats, weight_bytes
+from tokenloom.model.quantisation import choose_formats, formats_in, weight_bytes
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.plan import Chunk, RowSampling, Step
@@ -95,7 +95,7 @@ def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> 
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     if kernels.self_test:
         for model, formats in formatted:
-            require_kernels(kernels, model.spec, set(formats.values()))
+            require_kernels(kernels, model.spec, formats_in(formats))
 
     def runner_for(decoder: Decoder, blocks: int) -> Runner:
         return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))

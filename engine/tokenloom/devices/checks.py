@@ -16,7 +16,7 @@ from tokenloom.devices.recording_check import replay_failure
 from tokenloom.devices.rounding import difference, worst_error
 from tokenloom.errors import LoadError
 from tokenloom.model.runner import Runner
-from tokenloom_kernels.formats import FLOAT, FORMATS, WeightFormat
+from tokenloom_kernels.formats import FLOAT, FORMATS, INT8, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import LayerSpec, ModelSpec
@@ -50,10 +50,11 @@ def matrix_shapes(layer: LayerSpec) -> object:
 
 
 def cases_for(formats: Collection[WeightFormat]) -> Iterator[Case]:
-    for format in filter(formats.__contains__, FORMATS):
+    for format in formats:
         yield Case(ExampleCalls.embed, format=format)
         yield Case(ExampleCalls.linear, matrix_shapes, format)
         yield Case(ExampleCalls.logits, format=format)
+    yield Case(ExampleCalls.join)
     yield Case(ExampleCalls.take_rows)
     yield Case(ExampleCalls.add_norm)
     yield Case(ExampleCalls.activate, lambda layer: layer.mlp)
@@ -84,7 +85,7 @@ def compare(case: Case, kernels: Kernels, spec: ModelSpec, layer: LayerSpec) -> 
     """How the back end's results differ from the reference's, if they do by more than rounding."""
     wide, narrow = (ReferenceKernels(kernels.device, dtype) for dtype in (torch.float32, kernels.dtype))
     # If the back end has its own way of rounding to a format, the truth is the unrounded weights.
-    true_case = case._replace(format=FLOAT) if case.format and not kernels.plain_formats else case
+    true_case = case._replace(format=FLOAT) if case.format is INT8 and not kernels.plain_formats else case
     runs = (case, kernels), (true_case, wide), (case, narrow)
     results = (each.run(ops, kernels, spec, layer) for each, ops in runs)
     for found, truth, rounded in zip(*results, strict=True):

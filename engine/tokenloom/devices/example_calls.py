@@ -17,7 +17,9 @@ from torch import Tensor
 from tokenloom.model.staging import sampling_arrays
 from tokenloom.model.weight_reader import rotary_table
 from tokenloom.plan import RowSampling, known_row
-from tokenloom_kernels.examples import filled_pool, paged_batch
+from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.blocks import random_blocks
+from tokenloom_kernels.examples import exact_in_8_bits, filled_pool, paged_batch
 from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, Matrix, Norm, PagedBatch, SampleBatch
@@ -61,11 +63,23 @@ class ExampleCalls:
         assert module.inputs
         outputs = min(sum(module.outputs), self.tested.checked_outputs)
         bias = self.noise(outputs) * 8 if module.bias else None  # large enough to show beside the sums
+        if isinstance(format, BlockFormat):
+            inputs = module.inputs + -module.inputs % format.block
+            return self.ops.pack_blocks(random_blocks(format, outputs, inputs, self.ops.device, inputs), bias)
         return self.ops.pack(self.noise(outputs, module.inputs), bias, format)
+
+    def rows_for(self, matrix: Matrix) -> Tensor:
+        """A product with blocks may round x to 8 bits. It gets numbers that this leaves as they are."""
+        x = self.noise(max(ROWS), matrix.inputs)
+        return exact_in_8_bits(x) if isinstance(matrix.format, BlockFormat) else x
 
     def embed(self, format: WeightFormat) -> Iterator[Results]:
         table = self.matrix(Module((100,), self.spec.hidden_size), format)
         yield Results([self.ops.embed(table, self.batch.positions % 100)])
+
+    def join(self) -> Iterator[Results]:
+        queries, keys, _ = self.matrices["qkv"].outputs
+        yield Results([self.ops.join(self.noise(self.rows, queries + keys), self.noise(self.rows, keys))])
 
     def take_rows(self) -> Iterator[Results]:
         sources = (self.noise(self.rows, self.spec.hidden_size, fp32=fp32) for fp32 in (True, False))
@@ -74,12 +88,13 @@ class ExampleCalls:
     def linear(self, format: WeightFormat) -> Iterator[Results]:
         for module in self.matrices.values():
             if module.inputs:
-                matrix, x = self.matrix(module, format), self.noise(max(ROWS), module.inputs)
+                matrix = self.matrix(module, format)
+                x = self.rows_for(matrix)
                 yield Results([self.ops.linear(x[:rows], matrix) for rows in ROWS], same_first_row=True)
 
     def logits(self, format: WeightFormat) -> Iterator[Results]:
         head = self.matrix(self.spec.modules()["embed"], format)
-        x = self.noise(max(ROWS), head.inputs)
+        x = self.rows_for(head)
         yield Results([self.ops.logits(x[:rows], head) for rows in ROWS], same_first_row=True)
 
     def add_norm(self) -> Iterator[Results]:

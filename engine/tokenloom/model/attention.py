@@ -13,21 +13,21 @@ from torch import Tensor
 
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import KVLayer, Matrix, Norm, PagedBatch
+from tokenloom_kernels.operands import Joined, KVLayer, Matrix, Norm, PagedBatch
 from tokenloom_weights.spec import AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
     spec: AttentionSpec
-    qkv: Matrix
+    qkv: Matrix | Joined
     head_norms: tuple[Norm, Norm] | None  # for the queries and the keys, in some families
     rotary: Tensor | None  # by how much each position turns its queries and keys. GPT-2 has none
     out: Matrix
 
     def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor:
         spec = self.spec
-        qkv = ops.linear(x, self.qkv)
+        qkv = ops.project(x, self.qkv)
         # This stores the new keys and values in the pool, beside the old, and hands back the queries.
         queries = ops.rotate_and_store(qkv, memory, batch, self.rotary, self.head_norms)
         # A decoder is causal: a token sees none after it. With a window it sees only the latest before it.
@@ -38,7 +38,7 @@ class Attention:
 def load_attention(spec: AttentionSpec, read: WeightReader) -> Attention:
     return Attention(
         spec=spec,
-        qkv=read.matrix("qkv"),
+        qkv=read.joined("qkv"),
         head_norms=(read.norm("query_norm"), read.norm("key_norm")) if spec.head_norms else None,
         rotary=read.rotary_table(spec.rotary) if spec.rotary else None,
         out=read.matrix("out"),

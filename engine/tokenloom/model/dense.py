@@ -6,20 +6,20 @@ from torch import Tensor
 
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import Matrix
+from tokenloom_kernels.operands import Joined, Matrix
 from tokenloom_weights.spec import DenseSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Dense:
     spec: DenseSpec
-    up: Matrix
+    up: Matrix | Joined
     down: Matrix
 
     def __call__(self, ops: Kernels, x: Tensor) -> Tensor:
-        wide = ops.activate(ops.linear(x, self.up), self.spec.activation, self.spec.gated)
+        wide = ops.activate(ops.project(x, self.up), self.spec.activation, self.spec.gated)
         return ops.linear(wide, self.down)
 
 
 def load_dense(spec: DenseSpec, read: WeightReader) -> Dense:
-    return Dense(spec, read.matrix("up"), read.matrix("down"))
+    return Dense(spec, read.joined("up"), read.matrix("down"))

@@ -1,5 +1,6 @@
 """Reads a model's tensors by name, and hands them over as a back end's matrices and norms."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tokenloom.model.quantisation import Formats
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import Matrix, Norm
+from tokenloom_kernels.operands import Joined, Matrix, Norm
 from tokenloom_weights.spec import Module, Rotary, Weights
 
 
@@ -27,8 +29,13 @@ class WeightReader:
         return replace(self, prefix=f"layers.{index}.")
 
     def matrix(self, name: str) -> Matrix:
-        name = self.prefix + name
-        return self.kernels.pack(self.weights.read(f"{name}.weight"), self._bias(name), self.formats[name])
+        (matrix,) = self._parts(self.prefix + name)
+        return matrix
+
+    def joined(self, name: str) -> Matrix | Joined:
+        """For a matrix that is made of several, which may differ in format."""
+        parts = tuple(self._parts(self.prefix + name))
+        return parts[0] if len(parts) == 1 else Joined(parts)
 
     def norm(self, name: str) -> Norm:
         name, spec = self.prefix + name, self.weights.spec
@@ -39,6 +46,16 @@ class WeightReader:
         if rotary not in self.rotary_tables:
             self.rotary_tables[rotary] = rotary_table(rotary, self.context).to(self.kernels.device)
         return self.rotary_tables[rotary]
+
+    def _parts(self, name: str) -> Iterator[Matrix]:
+        bias, start = self._bias(name), 0
+        for part in self.formats[name]:
+            weight, own_bias = part.read(), None if bias is None else bias[start : start + part.outputs]
+            if isinstance(weight, Blocks):
+                yield self.kernels.pack_blocks(weight, own_bias)
+            else:
+                yield self.kernels.pack(weight, own_bias, part.format)
+            start += part.outputs
 
     def _bias(self, name: str) -> Tensor | None:
         return self._vector(f"{name}.bias") if self.modules[name].bias else None

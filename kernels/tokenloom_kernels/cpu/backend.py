@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.forms import FORM
@@ -52,6 +53,12 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
         return LAYOUTS[format].pack(weight, bias, self.dtype, self._arena)
+
+    def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
+        raise NotImplementedError
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def unpack(self, matrix: Matrix) -> Tensor:
         return LAYOUTS[matrix.format].unpack(matrix)

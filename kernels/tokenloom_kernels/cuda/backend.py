@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels import plain_pool
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.cuda import matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
@@ -71,6 +72,9 @@ class CudaKernels(Kernels):
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
         return LAYOUTS[format].pack(weight, bias, self.dtype, self.device)
 
+    def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
+        raise NotImplementedError
+
     def unpack(self, matrix: Matrix) -> Tensor:
         return LAYOUTS[matrix.format].unpack(matrix)
 
@@ -110,6 +114,9 @@ class CudaKernels(Kernels):
         else:
             out = matmul.linear(x, matrix, self.dtype)
         return out[:, : matrix.outputs]
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], dim=1)
 
     def logits(self, x: Tensor, head: Matrix) -> Tensor:
         if self.dtype == torch.float32:

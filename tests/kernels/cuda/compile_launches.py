@@ -94,6 +94,9 @@ STEPS = [
 class Shapes(NamedTuple):
     spec: ModelSpec
 
+    def rounded_parts(self, matrix: str) -> tuple[()]:
+        return ()
+
     def read(self, name: str) -> torch.Tensor:
         return torch.empty(self.spec.tensor_shapes()[name], device="meta")
 
@@ -101,7 +104,8 @@ class Shapes(NamedTuple):
 def run_steps(model: Model, chip: Chip) -> None:
     kernels, spec = CudaKernels(torch.device("meta"), model.dtype, model.exact), SPECS[model.name]
     kernels.chip = chip
-    formats = dict.fromkeys(choose_formats(Shapes(spec)), INT8 if model.int8 else FLOAT)
+    format = INT8 if model.int8 else FLOAT
+    formats = {name: [part._replace(format=format)] for name, (part,) in choose_formats(Shapes(spec)).items()}
     decoder, pool = load_decoder(Shapes(spec), kernels, 64, formats), kernels.new_pool(spec.kv_shapes, BLOCKS)
     for step in STEPS:
         logits = decoder.forward(paged_batch(step, BLOCKS, device="meta"), pool)

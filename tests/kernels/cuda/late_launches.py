@@ -49,6 +49,9 @@ class Ones:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = replace(spec, vocab_size=min(spec.vocab_size, 9001))
 
+    def rounded_parts(self, matrix: str) -> tuple[()]:
+        return ()
+
     def read(self, name: str) -> torch.Tensor:
         return torch.ones(self.spec.tensor_shapes()[name], dtype=torch.bfloat16)
 
