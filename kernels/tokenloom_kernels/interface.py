@@ -39,7 +39,6 @@ NO_TOKEN = -1  # what `sample` gives for a row that holds NaN or leaves nothing 
 
 class Kernels(ABC):
     exact = False  # whether a row's bits are the same in any batch
-    strip = 1  # outputs in one step along the first dimension of a packed matrix
     self_test = False  # whether it is checked against the reference before it serves
     plain_formats = False  # whether it rounds to a weight format exactly as the reference does
     # The checks need examples large enough to be launched in every way that real work is.
@@ -146,12 +145,17 @@ class Kernels(ABC):
     def unpack(self, matrix: Matrix) -> Tensor:
         """[outputs, inputs]: the weights that the packed matrix stands for."""
 
+    def strip(self, matrix: Matrix) -> int:
+        """How many outputs there are in one step along the first dimension of its data."""
+        return 1
+
     def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
         """[stop - start, inputs] fp32, without unpacking the rest."""
-        first, last = start // self.strip, math.ceil(stop / self.strip)
+        strip = self.strip(matrix)
+        first, last = start // strip, math.ceil(stop / strip)
         scales = None if matrix.scales is None else matrix.scales[first:last]
-        part = replace(matrix, data=matrix.data[first:last], scales=scales, outputs=stop - first * self.strip)
-        return self.unpack(part)[start % self.strip :].float()
+        part = replace(matrix, data=matrix.data[first:last], scales=scales, outputs=stop - first * strip)
+        return self.unpack(part)[start % strip :].float()
 
     def slabs(self, matrix: Matrix) -> Iterator[Tensor]:
         """The whole matrix in fp32, a few thousand rows at a time."""

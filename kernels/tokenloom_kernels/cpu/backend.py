@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cpu import attention, matmul, rowwise, sampling, scoring
+from tokenloom_kernels.cpu import attention, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
+from tokenloom_kernels.cpu.blocks import layout as block_layout
 from tokenloom_kernels.cpu.forms import FORM
-from tokenloom_kernels.cpu.matrices import LAYOUTS
+from tokenloom_kernels.cpu.matrices import PACKERS, layout_of
 from tokenloom_kernels.cpu.memory import DTYPE_TAGS, Arena
 from tokenloom_kernels.cpu.team import Team, usable_cores
 from tokenloom_kernels.formats import FLOAT, WeightFormat
@@ -32,7 +33,7 @@ NO_WINDOW = 2**31
 
 
 class CpuKernels(Kernels):
-    exact, strip = True, FORM.strip
+    exact = True
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -52,16 +53,16 @@ class CpuKernels(Kernels):
         sampling.arrays_of.cache_clear()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: WeightFormat = FLOAT) -> Matrix:
-        return LAYOUTS[format].pack(weight, bias, self.dtype, self._arena)
+        return PACKERS[format](weight, bias, self.dtype, self._arena)
 
     def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
-        raise NotImplementedError
-
-    def join(self, left: Tensor, right: Tensor) -> Tensor:
-        raise NotImplementedError
+        return block_layout.pack(blocks, bias, self._arena)
 
     def unpack(self, matrix: Matrix) -> Tensor:
-        return LAYOUTS[matrix.format].unpack(matrix)
+        return layout_of(matrix.format).unpack(matrix)
+
+    def strip(self, matrix: Matrix) -> int:
+        return layout_of(matrix.format).strip
 
     def block_elements(self, layers: Sequence[KVShape]) -> int:
         return attention.block_elements(layers)
@@ -77,7 +78,7 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = self._assembler.output(ids, table.inputs)
-        return self._assembler.issue(LAYOUTS[table.format].embed(table, ids, out), out)
+        return self._assembler.issue(layout_of(table.format).embed(table, ids, out), out)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         x, out = padded(x), self._assembler.output(rows, x.shape[1])
@@ -85,20 +86,13 @@ class CpuKernels(Kernels):
         return self._assembler.issue(arguments, out)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        layout = LAYOUTS[matrix.format]
-        x, x_stride = layout.convert_input(self._assembler, padded(x), matrix)
-        out = self._assembler.output(x, matrix.outputs)
-        strips = len(matrix.data)
-        arguments = layout.product(
-            x=x,
-            x_stride=x_stride,
-            weights=matrix.data,
-            steps=matrix.data[0].numel() // FORM.strip // (2 if matrix.data.dtype == torch.bfloat16 else 1),
-            panels=strips * FORM.strip // matmul.PANEL,
-            bias=matrix.bias,
-            out=out,
-            out_stride=out.stride(0),
-            threads=self._team.threads,
+        return layout_of(matrix.format).multiply(self._assembler, padded(x), matrix)
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        left, right = padded(left), padded(right)
+        out = self._assembler.output(left, left.shape[1] + right.shape[1])
+        arguments = rowwise.Join(
+            left, left.stride(0), left.shape[1], right, right.stride(0), right.shape[1], out, out.stride(0)
         )
         return self._assembler.issue(arguments, out)
 

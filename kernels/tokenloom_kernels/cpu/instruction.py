@@ -16,6 +16,8 @@ from tokenloom_kernels.cpu.memory import BF16, BF16_PAIR, FP32, I64
 
 Floats = Annotated[Any, lambda stored: FP32]
 Ints = Annotated[Any, lambda stored: types.int32]
+Words = Annotated[Any, lambda stored: types.int64]
+Bytes = Annotated[Any, lambda stored: types.uint8]
 Halves = Annotated[Any, lambda stored: BF16]
 Stored = Annotated[Any, lambda stored: stored]  # in the model's dtype
 Packed = Annotated[Any, lambda stored: BF16_PAIR if stored == BF16 else stored]  # a matrix's weights

@@ -111,8 +111,8 @@ def panel_product(rows: int) -> Callable[..., None]:
 
 
 @kernel
-def linear_tasks(op: Linear, rows: int) -> int:
-    return op.panels * ((rows + TASK_ROWS - 1) // TASK_ROWS)
+def linear_tasks(panels: int, rows: int) -> int:
+    return panels * ((rows + TASK_ROWS - 1) // TASK_ROWS)
 
 
 def by_panels(product_of: Callable[[int], Callable[..., None]]) -> Callable[..., None]:

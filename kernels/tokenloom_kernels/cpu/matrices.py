@@ -6,21 +6,39 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cpu import int8, matmul, rowwise
 from tokenloom_kernels.cpu.assembler import Assembler
+from tokenloom_kernels.cpu.blocks import entries, layout
 from tokenloom_kernels.cpu.forms import FORM
-from tokenloom_kernels.cpu.memory import Arena
-from tokenloom_kernels.formats import FLOAT, INT8
+from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_kernels.operands import Matrix
 
 
 class MatrixLayout(NamedTuple):
-    pack: Callable[[Tensor, Tensor | None, torch.dtype, Arena], Matrix]
+    strip: int  # outputs in one step along the first dimension of the data
     unpack: Callable[[Matrix], Tensor]
     embed: Callable[[Matrix, Tensor, Tensor], NamedTuple]  # from a table, ids and where the rows go
-    # Turns x into what the product reads. It gives that, and its stride in 32-bit words.
-    convert_input: Callable[[Assembler, Tensor, Matrix], tuple[Tensor, int]]
-    product: type[matmul.Linear] | type[int8.Int8Linear]
+    multiply: Callable[[Assembler, Tensor, Matrix], Tensor]
+
+
+def issue_product(
+    assembler: Assembler, product: type[matmul.Linear | int8.Int8Linear], x: Tensor, matrix: Matrix
+) -> Tensor:
+    """Strides and steps count 32-bit lanes, except that fp16 weights take 16 bits a step."""
+    out = assembler.output(x, matrix.outputs)
+    arguments = product(
+        x=x,
+        x_stride=x.stride(0) * x.itemsize // 4,
+        weights=matrix.data,
+        steps=matrix.data[0].numel() // FORM.strip // (2 if matrix.data.dtype == torch.bfloat16 else 1),
+        panels=len(matrix.data) * FORM.strip // matmul.PANEL,
+        bias=matrix.bias,
+        out=out,
+        out_stride=out.stride(0),
+        threads=assembler.team.threads,
+    )
+    return assembler.issue(arguments, out)
 
 
 def float_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
@@ -28,26 +46,31 @@ def float_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
     return matmul.Embed(table.data, steps, lane, ids, out, out.stride(0))
 
 
-def float_input(assembler: Assembler, x: Tensor, matrix: Matrix) -> tuple[Tensor, int]:
-    if not (FORM.bf16_dot and matrix.data.dtype == torch.bfloat16):
-        return x, x.stride(0)
-    halves = assembler.output(x, x.shape[1], torch.bfloat16)
-    assembler.issue(rowwise.Narrow(x, x.stride(0), x.shape[1], halves, halves.stride(0)), halves)
-    return halves, halves.stride(0) // 2
+def float_multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
+    if FORM.bf16_dot and matrix.data.dtype == torch.bfloat16:
+        halves = assembler.output(x, x.shape[1], torch.bfloat16)
+        x = assembler.issue(rowwise.Narrow(x, x.stride(0), x.shape[1], halves, halves.stride(0)), halves)
+    return issue_product(assembler, matmul.Linear, x, matrix)
 
 
 def int8_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
     return int8.Int8Embed(table.data, table.data.shape[1], ids, out, out.stride(0))
 
 
-def int8_input(assembler: Assembler, x: Tensor, matrix: Matrix) -> tuple[Tensor, int]:
+def int8_multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     groups = matrix.data.shape[1]
     words = assembler.output(x, groups * int8.X_WORDS)
     assembler.issue(int8.Quantise(x, x.stride(0), groups, words, words.stride(0)), words)
-    return words, words.stride(0)
+    return issue_product(assembler, int8.Int8Linear, words, matrix)
 
 
+PACKERS = {FLOAT: matmul.pack, INT8: int8.pack}  # of the formats that a back end rounds to for itself
 LAYOUTS = {
-    FLOAT: MatrixLayout(matmul.pack, matmul.unpack, float_embed, float_input, matmul.Linear),
-    INT8: MatrixLayout(int8.pack, int8.unpack, int8_embed, int8_input, int8.Int8Linear),
+    FLOAT: MatrixLayout(FORM.strip, matmul.unpack, float_embed, float_multiply),
+    INT8: MatrixLayout(FORM.strip, int8.unpack, int8_embed, int8_multiply),
 }
+BLOCKS = MatrixLayout(matmul.PANEL, layout.unpack, entries.embed, entries.multiply)
+
+
+def layout_of(format: WeightFormat) -> MatrixLayout:
+    return BLOCKS if isinstance(format, BlockFormat) else LAYOUTS[format]

@@ -66,6 +66,17 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 @intrinsic
+def call_at(typing: Any, address: Any, words: Any, rows: Any, task: Any, scratch: Any) -> Any:
+    """Calls the C function at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values[1:]])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+    return types.void(types.int64, words, types.int64, types.int64, scratch), emit
+
+
+@intrinsic
 def pointer(typing: Any, address: Any, element: Any) -> Any:
     """An integer address or another pointer, as a pointer to values of `element`'s type."""
     result = types.CPointer(element)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from numba import njit, types
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,24 +22,31 @@ from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import decode, encode
 from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
 from tokenloom_kernels.cpu.matmul import Embed, Linear, embed, linear, linear_tasks
-from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer
+from tokenloom_kernels.cpu.memory import FP32, Pointer, call_at, kernel, pointer
 from tokenloom_kernels.cpu.rowwise import (
     Activate,
     AddNorm,
+    Join,
     Narrow,
     RotateAndStore,
     TakeRows,
     activate,
     add_norm,
+    join_row,
     narrow_row,
     rotate_and_store,
     take_row,
 )
 
 OPERATIONS: tuple[Any, ...] = (Linear, Attention, AddNorm, Activate, RotateAndStore, Embed, TakeRows, Narrow)
-OPERATIONS += (Int8Linear, Int8Embed, Quantise)
+OPERATIONS += (Int8Linear, Int8Embed, Quantise, Join)
 LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARROW = range(8)
-INT8_LINEAR, INT8_EMBED, QUANTISE = range(8, len(OPERATIONS))
+INT8_LINEAR, INT8_EMBED, QUANTISE, JOIN = range(8, len(OPERATIONS))
+
+# Any other instruction has a kernel that was compiled apart. Its first argument is that kernel's address, and
+# its second is how many panels it has, or 0 if it goes a row at a time.
+APART, KERNEL, PANELS = len(OPERATIONS), 0, 1
+APART_SIGNATURE = types.void(types.CPointer(types.int64), types.int64, types.int64, types.CPointer(FP32))
 
 # The words of an instruction. Its row count is read through a pointer, so one table fits any batch.
 OPERATION, ROWS_AT, FIRST_TASK, END_TASK, ARGUMENTS = range(5)
@@ -61,7 +68,8 @@ class Program:
         self._tensors: list[Tensor] = []  # the table holds addresses, so these must outlive it
 
     def add(self, arguments: NamedTuple, rows: Tensor) -> None:
-        words = [OPERATIONS.index(type(arguments)), rows.data_ptr(), 0, 0, *encode(arguments)]
+        operation = APART if arguments._fields[KERNEL] == "kernel" else OPERATIONS.index(type(arguments))
+        words = [operation, rows.data_ptr(), 0, 0, *encode(arguments)]
         self._instructions.append(words + [0] * (WORDS - len(words)))
         self._tensors += [value.detach() for value in (rows, *arguments) if isinstance(value, Tensor)]
 
@@ -79,7 +87,9 @@ def live_rows(instruction: Pointer) -> int:
 def count_tasks(instruction: Pointer, dtype_tag: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
-        return linear_tasks(decode(Linear, words, dtype_tag), rows)
+        return linear_tasks(decode(Linear, words, dtype_tag).panels, rows)
+    if instruction[OPERATION] == APART and words[PANELS]:
+        return linear_tasks(words[PANELS], rows)
     if instruction[OPERATION] == ATTENTION:
         return attention_tasks(decode(Attention, words, dtype_tag))
     return (rows + TASK_ROWS - 1) // TASK_ROWS
@@ -93,6 +103,8 @@ def run_task(instruction: Pointer, task: int, scratch: Pointer, dtype_tag: Any) 
         linear(decode(Linear, words, dtype_tag), rows, task)
     elif operation == INT8_LINEAR:
         int8_linear(decode(Int8Linear, words, dtype_tag), rows, task)
+    elif operation == APART:
+        call_at(words[KERNEL], words, rows, task, scratch)
     elif operation == ATTENTION:
         attention(decode(Attention, words, dtype_tag), task, scratch)
     else:
@@ -109,6 +121,8 @@ def run_task(instruction: Pointer, task: int, scratch: Pointer, dtype_tag: Any) 
                 int8_embed(decode(Int8Embed, words, dtype_tag), row, scratch)
             elif operation == QUANTISE:
                 quantise_row(decode(Quantise, words, dtype_tag), row, scratch)
+            elif operation == JOIN:
+                join_row(decode(Join, words, dtype_tag), row)
             elif operation == TAKE_ROWS:
                 take_row(decode(TakeRows, words, dtype_tag), row)
             else:
@@ -171,9 +185,9 @@ def compile_work(sources: str) -> Callable[..., None]:
     return work
 
 
-def sources_digest() -> str:
+def sources_digest(*more: Path) -> str:
     package = Path(__file__).parent
-    files = sorted(package.glob("*.py"))
+    files = sorted([*package.glob("*.py"), *more])
     files += [package.parent / name for name in ("operands.py", "int8.py", "noise.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 

@@ -49,6 +49,26 @@ def take_row(op: TakeRows, row: int) -> None:
         store(out + at, load(x + at))
 
 
+class Join(NamedTuple):
+    left: Floats
+    left_stride: int
+    left_width: int
+    right: Floats
+    right_stride: int
+    right_width: int
+    out: Floats
+    out_stride: int
+
+
+@kernel
+def join_row(op: Join, row: int) -> None:
+    out = op.out + row * op.out_stride
+    for at in range(op.left_width):
+        out[at] = op.left[row * op.left_stride + at]
+    for at in range(op.right_width):
+        out[op.left_width + at] = op.right[row * op.right_stride + at]
+
+
 class Narrow(NamedTuple):
     x: Floats
     x_stride: int

@@ -177,6 +177,21 @@ def sum_lanes(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def sum_pairs(typing: Any, value: Any) -> Any:
+    """Two sums: of the first two lanes in every four, and of the other two."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (value,) = values
+        for bit in (1 << level for level in range(LANES.bit_length() - 1) if level != 1):
+            partners = ir.Constant(WORDS, [lane ^ bit for lane in range(LANES)])
+            value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
+        sums = [builder.extract_element(value, I32(lane)) for lane in (0, 2)]
+        return context.make_tuple(builder, signature.return_type, sums)
+
+    return types.UniTuple(FP32, 2)(value), emit
+
+
+@intrinsic
 def max_lane(typing: Any, value: Any) -> Any:
     return FP32(value), folded(larger)
 
