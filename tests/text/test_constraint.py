@@ -26,7 +26,7 @@ TOOLS = tuple(
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Tokenizer(open_checkpoint(SMOL).tokenizer_file)
+    return Tokenizer(open_checkpoint(SMOL).tokenizer_json)
 
 
 @pytest.mark.parametrize("calls", ["auto", "required"])

@@ -30,7 +30,7 @@ BOS_TEMPLATE = (
 
 def renderer_of(model):
     checkpoint = open_checkpoint(model)
-    tokenizer = Tokenizer(checkpoint.tokenizer_file)
+    tokenizer = Tokenizer(checkpoint.tokenizer_json)
     return tokenizer, ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
 
 
@@ -75,7 +75,7 @@ def sentencepiece(tmp_path_factory):
     file = tmp_path_factory.mktemp("sentencepiece") / "tokenizer.json"
     built.save(str(file))
     special = {"bos_token": "<s>", "eos_token": "</s>"}
-    tokenizer = Tokenizer(file)
+    tokenizer = Tokenizer(built.to_str())
     theirs = PreTrainedTokenizerFast(tokenizer_file=str(file), chat_template=BOS_TEMPLATE, **special)
     return tokenizer, ChatRenderer(tokenizer, {"default": BOS_TEMPLATE}, special), theirs
 
@@ -140,9 +140,8 @@ def test_a_template_that_objects_or_leaves_its_sandbox_refuses_the_request(smol,
         tokens_of(ChatRenderer(smol[0], {"default": template}, {}), user("Hi"))
 
 
-def test_a_broken_template_or_tokenizer_is_named_at_load(smol, tmp_path):
+def test_a_broken_template_or_tokenizer_is_named_at_load(smol):
     with pytest.raises(LoadError, match="chat template has an error on line 1"):
         ChatRenderer(smol[0], {"default": "{% for %}"}, {})
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": 3}))
-    with pytest.raises(LoadError, match="not a usable tokenizer"):
-        Tokenizer(tmp_path / "tokenizer.json")
+    with pytest.raises(LoadError, match="tokenizer is not usable"):
+        Tokenizer(json.dumps({"model": 3}))

@@ -18,7 +18,7 @@ def test_a_folder_is_named_after_itself_however_it_is_spelled(tiny, monkeypatch)
     monkeypatch.chdir(folder)
     for spelling in ("~/llama", ".", "../llama/", folder):
         checkpoint = open_checkpoint(spelling)
-        assert (checkpoint.name, checkpoint.tokenizer_file) == ("llama", folder / "tokenizer.json")
+        assert (checkpoint.name, checkpoint.fingerprint) == ("llama", open_checkpoint(folder).fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,8 @@ def test_a_folder_is_named_after_itself_however_it_is_spelled(tiny, monkeypatch)
         ("~/absent/model", "no folder"),
         (Path("absent"), "no folder"),
         ("", "no folder"),
-        ("llama3.2:1b", "Ollama.*meta-llama/Llama-3.2-1B-Instruct"),
-        ("hf.co/owner/model-GGUF:Q4_K_M", "Ollama"),
-        ("models/llama.Q4_K_M.gguf", "GGUF.*safetensors"),
-        ("owner/Llama-3.2-1B-GGUF", "GGUF.*safetensors"),
+        ("llama3.2:1b", "Ollama.*blob.*GGUF:Q4_K_M"),
+        ("models/llama.Q4_K_M.gguf", "no file 'models/llama.Q4_K_M.gguf'"),
         (__file__, "is a file"),
     ],
 )

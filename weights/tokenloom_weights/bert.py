@@ -3,7 +3,6 @@
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from tokenloom_weights.matching import Recipe, checked, match_tensors
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.shards import list_tensors
 from tokenloom_weights.spec import AttentionSpec, CheckpointError, DenseSpec, LayerSpec, ModelSpec
-from tokenloom_weights.tokenizer_files import tokenizer_file
+from tokenloom_weights.tokenizer_files import tokenizer_json
 
 MODULES, TOKEN_TYPES = "modules.json", "embeddings.token_type_embeddings.weight"
 POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "lasttoken"}
@@ -80,7 +79,7 @@ BERT = Family(
 class SentenceEncoder:
     name: str
     spec: ModelSpec
-    tokenizer_file: Path
+    tokenizer_json: str = field(repr=False)
     pooling: str
     normalised: bool
     lower_case: bool
@@ -99,11 +98,13 @@ class SentenceEncoder:
 def open_encoder(model: str | os.PathLike[str]) -> SentenceEncoder:
     try:
         folder = locate(model)
+        if not isinstance(folder, Folder):
+            raise CheckpointError(f"{model} is in GGUF, and an encoder must be in safetensors. {EXAMPLE}")
         config = folder.settings(CONFIG)
         spec, (pooling, normalised), tokenizer = (
             read_spec(config),
             read_modules(folder),
-            tokenizer_file(folder),
+            tokenizer_json(folder),
         )
         stored = {
             name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor

@@ -1,5 +1,7 @@
 """Tells a checkpoint's format from its file names, and says what to use in place of the others."""
 
+from pathlib import Path
+
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.spec import CheckpointError
 
@@ -7,23 +9,24 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-USE_SAFETENSORS = (
-    "Give the Hub id or folder of the same model's original safetensors weights, "
-    "such as meta-llama/Llama-3.2-1B-Instruct or HuggingFaceTB/SmolLM2-360M-Instruct."
-)
+GGUF_MAGIC = b"GGUF"
+LFS_POINTER = b"version https://git-lfs"
 
 
-def gguf(name: str) -> CheckpointError:
-    return CheckpointError(f"{name} is in GGUF format, which tokenloom doesn't read. {USE_SAFETENSORS}")
+def lfs_pointer(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
 
 
 def holds(files: frozenset[str], *suffixes: str) -> bool:
     return any(file.lower().endswith(suffixes) for file in files)
 
 
+def only_gguf(files: frozenset[str]) -> bool:
+    """GGUF files often have a config.json beside them. Only a whole safetensors checkpoint wins over them."""
+    return holds(files, ".gguf") and not (CONFIG in files and (SINGLE_FILE in files or INDEX in files))
+
+
 def no_config(name: str, files: frozenset[str]) -> CheckpointError:
-    if holds(files, ".gguf"):
-        return gguf(name)
     if "adapter_config.json" in files:
         return CheckpointError(
             f"{name} is an adapter, not a whole model. Merge it into its base model "
@@ -31,7 +34,7 @@ def no_config(name: str, files: frozenset[str]) -> CheckpointError:
         )
     return CheckpointError(
         f"{name} has no {CONFIG}. "
-        f"Give a Hub id or folder with {CONFIG}, tokenizer.json and safetensors weights."
+        f"Give a Hub id or folder with {CONFIG}, tokenizer.json and safetensors weights, or a GGUF file."
     )
 
 
@@ -43,8 +46,6 @@ def weight_files(folder: Folder) -> list[str]:
         return indexed_files(folder)
     if holds(folder.files, ".safetensors"):
         raise folder.missing(f"{SINGLE_FILE} or {INDEX}", "Download the whole model again.")
-    if holds(folder.files, ".gguf"):
-        raise gguf(folder.name)
     if holds(folder.files, ".bin", ".pt", ".pth"):
         raise CheckpointError(
             f"{folder.name} has only pickled weights (.bin or .pt), which can run code when loaded. "

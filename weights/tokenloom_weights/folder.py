@@ -5,17 +5,23 @@ download behind `path`, so a model that is refused early never has its weights f
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import CheckpointError
 
 TEMPLATE_FOLDER = "additional_chat_templates"
+MAX_HEADER_BYTES = 2**26  # several times what the largest vocabulary takes in a GGUF file
+CHUNK_BYTES = 2**18
 
 
 def list_files(root: Path) -> frozenset[str]:
     paths = [*root.iterdir(), *root.glob(f"{TEMPLATE_FOLDER}/*"), *root.glob("*/config.json")]
+    paths += root.glob("*/*.[gG][gG][uU][fF]")  # the parts of a split model often have a subfolder
     return frozenset(path.relative_to(root).as_posix() for path in paths if path.is_file())
 
 
@@ -27,6 +33,13 @@ class Folder:
 
     def path(self, file: str) -> Path:
         return self.root / file
+
+    @contextmanager
+    def opening(self, file: str) -> Iterator[tuple[Iterator[bytes], int]]:
+        """The file's first bytes, in chunks that are read only as they are taken, and its whole size."""
+        path = self.root / file
+        with path.open("rb") as opened:
+            yield iter(partial(opened.read, CHUNK_BYTES), b""), path.stat().st_size
 
     def stamp(self, file: str) -> str:
         """Changes when the file does, and costs no reading of it."""

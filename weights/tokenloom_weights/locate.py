@@ -1,4 +1,4 @@
-"""Decides what the user's MODEL names: a folder, a Hub repository, or something that is neither."""
+"""Decides what the user's MODEL names: a folder, a GGUF file, a Hub repository, or none of these."""
 
 import os
 import re
@@ -7,37 +7,69 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from tokenloom_weights.file_kinds import CONFIG, USE_SAFETENSORS, gguf, no_config
+from tokenloom_weights.file_kinds import CONFIG, GGUF_MAGIC, no_config, only_gguf
 from tokenloom_weights.folder import Folder, list_files
+from tokenloom_weights.gguf_files.naming import GgufFiles, in_folder, parts_of, stem_of
 from tokenloom_weights.hub import open_repository
 from tokenloom_weights.spec import CheckpointError
 
+HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
 OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
 
 
-def locate(model: str | os.PathLike[str]) -> Folder:
-    """The model's files, among which is config.json. A folder wins over a Hub id of the same name."""
+def locate(model: str | os.PathLike[str]) -> Folder | GgufFiles:
+    """A folder has config.json among its files. What is on disk wins over a Hub id of the same name."""
     given = os.fspath(model)
-    path = Path(os.path.abspath(os.path.expanduser(given)))
-    if given and path.is_dir():
-        files = list_files(path)
-        if CONFIG not in files:
-            raise no_config(str(path), files)
-        return Folder(path.name, path, files)
-    if given.lower().endswith((".gguf", "-gguf")):
-        raise gguf(given)
-    if path.is_file():
-        raise CheckpointError(f"{given} is a file. Give the folder that holds the model and its {CONFIG}.")
+    if given and absolute(given).is_dir():
+        return locate_folder(absolute(given), tag=None)
+    if absolute(given).is_file():
+        return locate_file(absolute(given), given)
+
+    place, _, tag = given.rpartition(":") if re.search(r".:[^:/][^:]*$", given) else (given, "", "")
+    if tag and absolute(place).is_dir():
+        return locate_folder(absolute(place), tag)
+    if not tag and given.lower().endswith(".gguf"):
+        raise CheckpointError(
+            f"There is no file {given!r}. Give a GGUF file's path, or a Hub id and a tag: owner/name:Q4_K_M."
+        )
+    repo = HUB_ADDRESS.sub("", place)
+    if isinstance(model, str) and is_hub_id(repo) and ("/" in repo or not tag):
+        return open_repository(repo, None if tag.lower() in ("", "latest") else tag)
     if OLLAMA_TAG.fullmatch(given):
         raise CheckpointError(
-            f"{given} looks like an Ollama tag, and tokenloom doesn't read Ollama's GGUF models. "
-            f"{USE_SAFETENSORS}"
+            f"{given} looks like an Ollama tag. Give the path of its blob, which `ollama show --modelfile "
+            f"{given}` prints after FROM, or a GGUF repository on the Hub, such as "
+            "bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M."
         )
-    if not isinstance(model, str) or not is_hub_id(given):
-        raise CheckpointError(
-            f"There is no folder {given!r}. Give a model's folder, or a Hub id such as openai-community/gpt2."
-        )
-    return open_repository(given)
+    raise CheckpointError(
+        f"There is no folder {given!r}. "
+        "Give a model's folder, a GGUF file, or a Hub id such as openai-community/gpt2."
+    )
+
+
+def absolute(given: str) -> Path:
+    """Links stay: in the Hub's cache, only they have the names that tie a split model's parts together."""
+    return Path(os.path.abspath(os.path.expanduser(given)))
+
+
+def locate_folder(path: Path, tag: str | None) -> Folder | GgufFiles:
+    files = list_files(path)
+    if tag or only_gguf(files):
+        return in_folder(Folder(str(path), path, files), tag)
+    if CONFIG not in files:
+        raise no_config(str(path), files)
+    return Folder(path.name, path, files)
+
+
+def locate_file(path: Path, given: str) -> GgufFiles:
+    with path.open("rb") as start:
+        if start.read(len(GGUF_MAGIC)) != GGUF_MAGIC and path.suffix.lower() != ".gguf":
+            raise CheckpointError(
+                f"{given} is a file, and not in GGUF. Give the folder that holds the model and its {CONFIG}."
+            )
+    beside = frozenset(name for name in os.listdir(path.parent) if os.path.isfile(path.parent / name))
+    folder = Folder(str(path.parent), path.parent, beside)
+    return GgufFiles(stem_of(path.name), folder, parts_of(folder, path.name))
 
 
 def is_hub_id(text: str) -> bool:

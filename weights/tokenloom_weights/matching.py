@@ -30,6 +30,9 @@ class Recipe:
         tensors = [part.read().T if self.transposed else part.read() for part in self.parts]
         return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
 
+    def rounded_parts(self) -> tuple[()]:
+        return ()
+
 
 def match_tensors(
     model: str, family: Family, spec: ModelSpec, stored: dict[str, Stored]

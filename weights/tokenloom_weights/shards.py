@@ -6,10 +6,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenloom_weights.file_kinds import LFS_POINTER, lfs_pointer
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.spec import CheckpointError
-
-LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +44,7 @@ def read_header(folder: Folder, file: str) -> list[Stored]:
     path = folder.path(file)
     with path.open("rb") as start:
         if start.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise CheckpointError(
-                f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder."
-            )
+            raise lfs_pointer(path)
     try:
         # Opening checks that the tensors cover the file exactly, which catches a truncated one.
         with safe_open(path, framework="numpy") as shard:

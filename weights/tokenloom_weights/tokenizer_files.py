@@ -1,6 +1,6 @@
 """What the text layer needs from a checkpoint: the tokenizer, chat templates and special tokens."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from tokenizers import Tokenizer
 
@@ -13,7 +13,7 @@ DEFAULT_TEMPLATE = "chat_template.jinja"
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
-def tokenizer_file(folder: Folder) -> Path:
+def tokenizer_json(folder: Folder) -> str:
     if TOKENIZER not in folder.files:
         raise folder.missing(
             TOKENIZER,
@@ -25,7 +25,7 @@ def tokenizer_file(folder: Folder) -> Path:
         Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing narrower
         raise folder.damaged(TOKENIZER, error) from error
-    return folder.path(TOKENIZER)
+    return text
 
 
 def chat_templates(folder: Folder, tokenizer_config: Settings) -> dict[str, str]:

@@ -10,6 +10,7 @@ import typer
 
 from tokenloom.options import Options
 
+MODEL_HELP = "A Hub id, a folder, a GGUF file, or owner/name:Q4_K_M for one on the Hub."
 ENGINE_HELP = {
     "device": "auto is CUDA where there is one.",
     "dtype": "auto is the checkpoint's own on CPU, and bf16 on CUDA.",
@@ -37,7 +38,7 @@ def flag(name: str, text: str, *spellings: str, **more: Any) -> Any:
     return typer.Option(*spellings, help=text, envvar=f"TOKENLOOM_{name.upper()}", **more)
 
 
-Model = Annotated[str, flag("model", "A Hub id or a folder.")]
+Model = Annotated[str, flag("model", MODEL_HELP)]
 Url = Annotated[str | None, flag("url", "Ask this OpenAI-compatible server, and load no model.")]
 ApiKey = Annotated[str | None, flag("api_key", "For the server at --url.")]
 EmbeddingModel = Annotated[str | None, flag("embedding_model", "A BERT sentence encoder, for embeddings.")]

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tokenloom.cli.flags import EmbeddingModel, flag, with_engine_flags
+from tokenloom.cli.flags import MODEL_HELP, EmbeddingModel, flag, with_engine_flags
 from tokenloom.cli.terminal import note, show_table
 from tokenloom.errors import LoadError
 from tokenloom.options import DEFAULT_MODEL, Options
@@ -43,9 +43,7 @@ def read_origin(given: str) -> str:
 @with_engine_flags
 def serve(
     options: Options,
-    model: Annotated[
-        str, typer.Argument(help="A Hub id or a folder.", envvar="TOKENLOOM_MODEL")
-    ] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP, envvar="TOKENLOOM_MODEL")] = DEFAULT_MODEL,
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
     embedding_model: EmbeddingModel = None,

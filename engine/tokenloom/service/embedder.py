@@ -35,7 +35,7 @@ class Embedder:
         except CheckpointError as error:
             raise LoadError(f"--embedding-model: {error}") from error
         self.name, self.spec = self._model.name, self._model.spec
-        self._tokenizer = tokenizers.Tokenizer.from_str(self._model.tokenizer_file.read_text("utf-8-sig"))
+        self._tokenizer = tokenizers.Tokenizer.from_str(self._model.tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # "[SEP]" in a text stays text

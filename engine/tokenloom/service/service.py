@@ -38,11 +38,11 @@ class Service:
         try:
             device = choose_device(options)
             checkpoint = open_checkpoint(model)
-            tokenizer = Tokenizer(checkpoint.tokenizer_file)
+            tokenizer = Tokenizer(checkpoint.tokenizer_json)
             renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
             draft = open_checkpoint(options.draft) if options.draft and options.guesses != 0 else None
             if draft:
-                check_same_tokens(checkpoint.tokenizer_file, draft.tokenizer_file)
+                check_same_tokens(checkpoint.tokenizer_json, draft.tokenizer_json)
             kernels = open_kernels(options, device, choose_dtype(options, device, checkpoint.dtype))
             engine = build_engine(checkpoint, kernels, options, draft)
         except (CheckpointError, DeviceError) as error:
@@ -99,7 +99,9 @@ def describe(
     """The table that `tokenloom serve` starts with."""
     kernels, pool, disk = engine.runner.kernels, engine.runner.pool.blocks, engine.scheduler.cache.disk
     dtype = next(name for name, dtype in DTYPES.items() if dtype == kernels.dtype)
-    quantised = "" if options.quantize == "none" else f", {options.quantize} weights"
+    rounded = target.block_types or (() if options.quantize == "none" else (options.quantize,))
+    listed = " and ".join(filter(None, [", ".join(rounded[:-1]), *rounded[-1:]]))
+    quantised = f", {listed} weights" if rounded else ""
     drafters = f"lookup, {draft.name}" if draft else "lookup"
     table = {
         "model": f"{target.name} ({dtype}{quantised})",

@@ -10,7 +10,6 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
-from pathlib import Path
 
 import tokenizers
 
@@ -40,12 +39,12 @@ def any_of(texts: list[str]) -> str:
 
 
 class Tokenizer:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, tokenizer_json: str) -> None:
         try:
-            config = json.loads(file.read_bytes()) | {"truncation": None, "padding": None}
+            config = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
             original = tokenizers.Tokenizer.from_str(json.dumps(config))
         except Exception as error:  # the library raises nothing narrower
-            raise LoadError(f"{file} is not a usable tokenizer ({error}). Download it again.") from error
+            raise LoadError(f"The model's tokenizer is not usable ({error}). Download it again.") from error
         added = original.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.control = self.special | {i: t.content for i, t in added.items() if MARKUP.fullmatch(t.content)}
@@ -121,10 +120,14 @@ def token_bytes(tokenizer: tokenizers.Tokenizer, config: dict) -> dict[int, byte
     return pieces | {index: token.content.encode() for index, token in added if index not in pieces}
 
 
-def check_same_tokens(target_file: Path, draft_file: Path) -> None:
-    target, draft = (
-        tokenizers.Tokenizer.from_str(f.read_text("utf-8-sig")).get_vocab() for f in (target_file, draft_file)
-    )
+def real_tokens(tokenizer_json: str) -> dict[str, int]:
+    """Without the stand-ins that a GGUF file has for ids that no token takes."""
+    vocabulary = tokenizers.Tokenizer.from_str(tokenizer_json).get_vocab()
+    return {text: index for text, index in vocabulary.items() if text != f"[PAD{index}]"}
+
+
+def check_same_tokens(target_json: str, draft_json: str) -> None:
+    target, draft = real_tokens(target_json), real_tokens(draft_json)
     if target != draft:
         how = (
             f"{len(draft):,} tokens against {len(target):,}" if len(draft) != len(target) else "other pieces"

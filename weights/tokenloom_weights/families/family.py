@@ -22,6 +22,19 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class GgufForm:
+    """How a GGUF file holds a model of the family."""
+
+    architecture: str
+    settings: Mapping[str, str]  # each key, less the architecture that begins it: its name in config.json
+    modules: Mapping[str, tuple[str, ...]]  # as in `Family`
+    paired_rotary: bool = False  # queries and keys have the two outputs of each rotary pair side by side
+
+    def sources(self, name: str) -> list[str]:
+        return stored_names(name, "blk", self.modules)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
     architectures: tuple[str, ...]  # what config.json may call it, the usual name first
     read_spec: Callable[[Settings], ModelSpec]
@@ -31,12 +44,17 @@ class Family:
     buffers: str  # a pattern for stored tensors that are no weights
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
     implements: tuple[str, ...] = ()  # settings that it reads, and that are refused for other families
+    gguf: GgufForm | None = None
 
     def sources(self, name: str) -> list[str]:
-        """The stored names, less the prefix, behind one of the decoder's, such as layers.3.qkv.bias."""
-        *layer, module, kind = name.split(".")
-        start = f"{self.layer}.{layer[1]}." if layer else ""
-        return [f"{start}{source}.{kind}" for source in self.modules[module]]
+        return stored_names(name, self.layer, self.modules)
+
+
+def stored_names(name: str, layer_word: str, modules: Mapping[str, tuple[str, ...]]) -> list[str]:
+    """The stored names, less any prefix, behind one of the decoder's, such as layers.3.qkv.bias."""
+    *layer, module, kind = name.split(".")
+    start = f"{layer_word}.{layer[1]}." if layer else ""
+    return [f"{start}{source}.{kind}" for source in modules[module]]
 
 
 def with_attention(spec: ModelSpec, **by_layer: Sequence[Any]) -> ModelSpec:

@@ -4,7 +4,7 @@
 says where a checkpoint keeps each tensor: layer 0's "qkv" is `transformer.h.0.attn.c_attn`.
 """
 
-from tokenloom_weights.families.family import Family, checked_head_size, read_activation
+from tokenloom_weights.families.family import Family, GgufForm, checked_head_size, read_activation
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, ModelSpec
 
@@ -62,4 +62,27 @@ GPT2 = Family(
     },
     buffers=r"\.attn\.(masked_)?bias$",  # stored tensors to pass over: the causal mask
     transposed=True,  # its matrices are stored [inputs, outputs]
+    gguf=GgufForm(
+        architecture="gpt2",
+        settings={
+            "block_count": "n_layer",
+            "context_length": "n_positions",
+            "embedding_length": "n_embd",
+            "feed_forward_length": "n_inner",
+            "attention.head_count": "n_head",
+            "attention.layer_norm_epsilon": "layer_norm_epsilon",
+        },
+        modules={
+            "embed": ("token_embd",),
+            "positions": ("position_embd",),
+            "mixer_norm": ("attn_norm",),
+            "qkv": ("attn_qkv",),
+            "out": ("attn_output",),
+            "mlp_norm": ("ffn_norm",),
+            "up": ("ffn_up",),
+            "down": ("ffn_down",),
+            "final_norm": ("output_norm",),
+            "head": ("output",),
+        },
+    ),
 )

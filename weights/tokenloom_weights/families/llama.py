@@ -3,7 +3,13 @@
 Mistral, Qwen and SmolLM3 keep this layout, so their files say only how they differ.
 """
 
-from tokenloom_weights.families.family import Family, checked_head_size, read_activation, with_attention
+from tokenloom_weights.families.family import (
+    Family,
+    GgufForm,
+    checked_head_size,
+    read_activation,
+    with_attention,
+)
 from tokenloom_weights.families.windows import read_windows
 from tokenloom_weights.rope import read_rotary
 from tokenloom_weights.settings import Settings
@@ -64,6 +70,35 @@ def read_spec(config: Settings) -> ModelSpec:
     return with_attention(spec, window=read_windows(config, None, sliding=[False] * len(spec.layers)))
 
 
+LLAMA_GGUF = GgufForm(
+    architecture="llama",
+    settings={
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "hidden_activation": "hidden_act",
+    },
+    modules={
+        "embed": ("token_embd",),
+        "mixer_norm": ("attn_norm",),
+        "qkv": ("attn_q", "attn_k", "attn_v"),
+        "query_norm": ("attn_q_norm",),
+        "key_norm": ("attn_k_norm",),
+        "out": ("attn_output",),
+        "mlp_norm": ("ffn_norm",),
+        "up": ("ffn_gate", "ffn_up"),
+        "down": ("ffn_down",),
+        "final_norm": ("output_norm",),
+        "head": ("output",),
+    },
+    paired_rotary=True,
+)
+
 LLAMA = Family(
     architectures=("LlamaForCausalLM", "LlamaModel"),
     read_spec=read_spec,
@@ -82,4 +117,5 @@ LLAMA = Family(
         "final_norm": ("norm",),
     },
     buffers=r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # old checkpoints saved what the config implies
+    gguf=LLAMA_GGUF,
 )

@@ -17,4 +17,5 @@ def read_spec(config: Settings) -> ModelSpec:
     return with_attention(spec, window=windows)
 
 
-MISTRAL = replace(LLAMA, architectures=("MistralForCausalLM", "MistralModel"), read_spec=read_spec)
+# Its GGUF files call themselves Llama's.
+MISTRAL = replace(LLAMA, architectures=("MistralForCausalLM", "MistralModel"), read_spec=read_spec, gguf=None)

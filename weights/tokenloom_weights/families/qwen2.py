@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom_weights.families.family import with_attention
-from tokenloom_weights.families.llama import LLAMA, read_layout
+from tokenloom_weights.families.llama import LLAMA, LLAMA_GGUF, read_layout
 from tokenloom_weights.families.windows import read_window, read_windows
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import ModelSpec
@@ -25,4 +25,5 @@ def read_spec(config: Settings) -> ModelSpec:
     return read_qwen(config, qkv_bias=True)
 
 
-QWEN2 = replace(LLAMA, architectures=("Qwen2ForCausalLM", "Qwen2Model"), read_spec=read_spec)
+QWEN2_GGUF = replace(LLAMA_GGUF, architecture="qwen2", paired_rotary=False)
+QWEN2 = replace(LLAMA, architectures=("Qwen2ForCausalLM", "Qwen2Model"), read_spec=read_spec, gguf=QWEN2_GGUF)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom_weights.families.family import with_attention
-from tokenloom_weights.families.llama import LLAMA, read_biases, read_layout
+from tokenloom_weights.families.llama import LLAMA, LLAMA_GGUF, read_biases, read_layout
 from tokenloom_weights.families.windows import read_window, read_windows
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import ModelSpec
@@ -41,4 +41,9 @@ SMOLLM3 = replace(
     architectures=("SmolLM3ForCausalLM", "SmolLM3Model"),
     read_spec=read_spec,
     implements=("no_rope_layers",),
+    gguf=replace(
+        LLAMA_GGUF,
+        architecture="smollm3",
+        settings={**LLAMA_GGUF.settings, "attention.rope_pattern": "no_rope_layers"},
+    ),
 )

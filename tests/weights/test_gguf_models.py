@@ -1,0 +1,110 @@
+"""GGUF files against their safetensors twins, and what else comes from their metadata."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from driving import random_tokens
+from gguf_models import tiny_gguf, twin_of
+from tiny_models import CHATML, TINY
+from tokenloom.model.loading import load_decoder
+from tokenloom.model.quantisation import choose_formats
+from tokenloom.options import Options
+from tokenloom.service.service import Service
+from tokenloom_kernels.examples import paged_batch
+from tokenloom_kernels.operands import BLOCK_SIZE
+from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.bert import open_encoder
+from tokenloom_weights.checkpoint import open_checkpoint
+from tokenloom_weights.spec import CheckpointError
+
+TOKENS = random_tokens(6 * BLOCK_SIZE, seed=0)
+
+
+def logits_of(model):
+    checkpoint, kernels = open_checkpoint(model), ReferenceKernels(torch.device("cpu"), torch.float32)
+    batch = paged_batch([(len(TOKENS), len(TOKENS))], 6)
+    batch.token_ids.copy_(torch.tensor(TOKENS))
+    batch.output_rows.resize_(len(TOKENS)).copy_(batch.positions)
+    decoder = load_decoder(checkpoint, kernels, len(TOKENS), choose_formats(checkpoint))
+    return decoder.forward(batch, kernels.new_pool(checkpoint.spec.kv_shapes, 6))
+
+
+# A GGUF file of GPT-2 has no place for another activation, which the untied variant has.
+@pytest.mark.parametrize("name", [name for name in TINY if name != "gpt2-untied"])
+def test_a_twin_scores_as_transformers_does(tiny, tmp_path, name):
+    folder = tiny(name).folder
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        truth = reference(torch.tensor([TOKENS])).logits[0]
+    assert (logits_of(twin_of(folder).write(tmp_path / "twin.gguf")) - truth).abs().max() < 1e-3
+
+
+def test_joined_queries_keys_and_values_score_the_same(tiny, tmp_path):
+    twin = twin_of(tiny("llama-biased").folder)
+    expected = logits_of(twin.write(tmp_path / "apart.gguf"))
+    for name in [name for name in twin.tensors if "attn_q" in name]:
+        parts = [twin.tensors.pop(name.replace("_q", f"_{part}")) for part in "qkv"]
+        twin.tensors[name.replace("_q", "_qkv")] = np.concatenate(parts)
+    assert logits_of(twin.write(tmp_path / "joined.gguf")).equal(expected)
+
+
+def test_a_file_of_mixed_types_serves_with_a_safetensors_draft_and_names_its_types(tmp_path):
+    options = Options(device="cpu", kernels="reference", draft=str(tmp_path / "source"))
+    with closing(Service(tiny_gguf(tmp_path), options)) as service:
+        assert service.description["model"] == "tiny (fp16, Q4_K, Q8_0, Q6_K and Q5_0 weights)"
+
+
+def test_templates_special_tokens_and_sampling_defaults_come_from_the_file(twin, tmp_path):
+    values = {
+        "tokenizer.chat_template.tool_use": "B",
+        "tokenizer.chat_templates": ["tool_use"],
+        "general.sampling.temp": 0.6,
+        "general.sampling.top_k": 20,
+        "general.sampling.penalty_repeat": 1.1,
+        "general.sampling.mirostat": 0,
+    }
+    checkpoint = open_checkpoint(twin.set(values).write(tmp_path / "model.gguf"))
+    assert checkpoint.chat_templates == {"default": CHATML, "tool_use": "B"}
+    assert checkpoint.special_tokens == {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
+    assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {".expert_count": 0, ".attention.causal": True, ".rope.dimension_count": 8, ".vocab_size": 323},
+        {".rope.scaling.type": "none", ".rope.scaling.factor": 4.0},
+        {".rope.scaling.factor": 0.0, ".attention.sliding_window": 0},
+        {".attention.key_length": None, "general.alignment": 256, "quantize.imatrix.file": "notes"},
+    ],
+)
+def test_settings_that_change_nothing_are_passed_over(twin, tmp_path, values):
+    expected = logits_of(twin.write(tmp_path / "plain.gguf"))
+    assert logits_of(twin.set(values).write(tmp_path / "noted.gguf")).equal(expected)
+
+
+def test_a_pattern_that_is_a_number_leaves_every_nth_layer_without_a_window(twin, tmp_path):
+    windowed = twin.set({".attention.sliding_window": 9, ".attention.sliding_window_pattern": 2})
+    spec = open_checkpoint(windowed.write(tmp_path / "model.gguf")).spec
+    assert [layer.mixer.window for layer in spec.layers] == [9, None]
+
+
+def test_an_encoder_must_be_in_safetensors(twin, tmp_path):
+    with pytest.raises(CheckpointError, match="encoder must be in safetensors"):
+        open_encoder(twin.write(tmp_path / "model.gguf"))
+
+
+def test_a_safetensors_model_opens_without_the_gguf_package(tiny):
+    script = (
+        "import sys; sys.modules['gguf'] = None; from tokenloom_weights.checkpoint import open_checkpoint; "
+        "print(open_checkpoint(sys.argv[1]).name)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, tiny("llama").folder], text=True) == "llama\n"
+    )

@@ -1,0 +1,106 @@
+"""Rebuilds tokenizer.json from a GGUF file's list of tokens.
+
+There are two kinds. Byte-level BPE comes with its merges and the name of its splitting patterns.
+SentencePiece comes with a score for each token, from which its merges follow. For each, the library writes
+out an empty tokenizer, and the long lists are then put into that text, which spares building it twice.
+"""
+
+import json
+from typing import NamedTuple
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from tokenloom_weights.gguf_files.splitting import SPLITTINGS
+from tokenloom_weights.gguf_files.token_list import ADDED, NORMAL, USER_DEFINED, TokenList, list_of
+from tokenloom_weights.settings import Settings
+
+MODEL, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+LONGEST_PIECE = 256  # characters: far more than any real one has, and every cut of a piece is tried
+
+
+class Outline(NamedTuple):
+    empty: Tokenizer
+    merges: list[str]  # each is two tokens with a space between them
+    adds_start: bool  # unless the file says otherwise
+
+
+def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]:
+    outline_of = {"gpt2": byte_level, "llama": sentence_piece}.get(metadata.get(MODEL, str))
+    if outline_of is None:
+        raise metadata.unsupported(
+            MODEL, "Choose a file with a gpt2 (BPE) or llama (SentencePiece) tokenizer."
+        )
+    tokens = TokenList.read(metadata, vocab_size)
+    # Added tokens at the end take the next free ids, and stay out of the vocabulary as in the original.
+    size = len(tokens.texts)
+    while size and tokens.kinds[size - 1] in ADDED:
+        size -= 1
+    vocabulary = dict(zip(tokens.texts[:size], range(size), strict=True))
+    empty, merges, adds_start = outline_of(metadata, tokens, vocabulary)
+    if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_start) and "bos_token" in tokens.roles:
+        start = ("start", tokens.roles["bos_token"])
+        empty.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
+
+    config = json.loads(empty.to_str())
+    config["model"] |= {"vocab": vocabulary, "merges": merges}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    config["added_tokens"] = [
+        {"id": index, "content": tokens.texts[index], "special": kind != USER_DEFINED, **flags}
+        for index, kind in enumerate(tokens.kinds)
+        if kind in ADDED
+    ]
+    return json.dumps(config), tokens
+
+
+def byte_level(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+    splitting = SPLITTINGS.get(metadata.get(PRE, str, "default"))
+    if splitting is None:
+        raise metadata.unsupported(
+            PRE, "That names the pattern that splits text into words. Use the model's safetensors version."
+        )
+    empty = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composed):
+        empty.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    empty.pre_tokenizer, empty.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
+
+    def gives_a_token(merge: str) -> bool:
+        left, space, right = merge.partition(" ")
+        known = left in vocabulary and right in vocabulary and left + right in vocabulary
+        return known and bool(space) and " " not in right
+
+    # Files may list merges that give no token, and the library would refuse those.
+    merges = list(filter(gives_a_token, list_of(metadata, "tokenizer.ggml.merges", str)))
+    return Outline(empty, merges, splitting.adds_start)
+
+
+def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+    empty = Tokenizer(models.BPE(byte_fallback=True))
+    # The file doesn't say what follows a control token. Llama 2 was trained with a space added there, and
+    # Mistral's templates write that space themselves. Adding one only where there is none suits both.
+    scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"
+    empty.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    empty.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+
+    scores = list_of(metadata, "tokenizer.ggml.scores", float, int, length=len(tokens.texts))
+    pieces = {
+        text: scores[index]
+        for text, index in vocabulary.items()
+        if tokens.kinds[index] == NORMAL and " " not in text and len(text) <= LONGEST_PIECE
+    }
+    # A file that was made without the SentencePiece model has one score for all. Its order says as much.
+    if len(set(pieces.values())) == 1:
+        pieces = {text: -vocabulary[text] for text in pieces}
+    # Any two pieces that make a third may merge, the best score first. Among equals, as runs of spaces are,
+    # SentencePiece takes the leftmost pair, which lets the piece on the left grow as far as it can.
+    ranked = sorted(
+        (-score, -cut, -len(text), f"{text[:cut]} {text[cut:]}")
+        for text, score in pieces.items()
+        for cut in range(1, len(text))
+        if text[:cut] in pieces and text[cut:] in pieces
+    )
+    return Outline(empty, [merge for *_, merge in ranked], adds_start=True)
