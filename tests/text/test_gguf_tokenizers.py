@@ -128,7 +128,8 @@ def test_sentence_piece_merges_the_best_score_first_and_falls_back_on_bytes():
 
 
 def test_sentence_piece_without_real_scores_merges_in_the_order_of_its_tokens():
-    assert pieces(sentence_piece({"bc": -9.0, "ab": -9.0}), "abc") == ["<s>", " ", "a", "bc"]
+    tokenizer = sentence_piece(dict.fromkeys(["▁▁", "bc", "ab", "▁a"], -9.0))
+    assert pieces(tokenizer, "  abc") == ["<s>", " ", " a", "bc"]
 
 
 def test_sentence_piece_has_one_space_after_a_control_token_unless_the_file_says_none():

@@ -118,11 +118,10 @@ def cached_gguf_snapshots(repo: str, reason: str) -> list[CachedSnapshot]:
     cache, snapshots = cache_of(repo), []
     for root in cache.parent.glob("models--*/snapshots/*"):
         folder = root.parent.parent.name
-        if (
-            folder.lower() == cache.name.lower()
-            and root.is_dir()
-            and holds(files := list_files(root), ".gguf")
-        ):
+        if folder.lower() != cache.name.lower():
+            continue
+        files = frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+        if holds(files, ".gguf"):
             name = folder.removeprefix("models--").replace("--", "/")
             snapshots.append(CachedSnapshot(name, root, files, reason))
     return sorted(snapshots, key=lambda snapshot: snapshot.root.stat().st_mtime_ns, reverse=True)

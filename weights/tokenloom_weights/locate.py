@@ -67,8 +67,8 @@ def locate_file(path: Path, given: str) -> GgufFiles:
             raise CheckpointError(
                 f"{given} is a file, and not in GGUF. Give the folder that holds the model and its {CONFIG}."
             )
-    beside = frozenset(name for name in os.listdir(path.parent) if os.path.isfile(path.parent / name))
-    folder = Folder(str(path.parent), path.parent, beside)
+    beside = {other.name for other in path.parent.glob("*-*") if os.path.isfile(other)}  # it may have parts
+    folder = Folder(str(path.parent), path.parent, frozenset({path.name, *beside}))
     return GgufFiles(stem_of(path.name), folder, parts_of(folder, path.name))
 
 

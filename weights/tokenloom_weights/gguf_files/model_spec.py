@@ -37,7 +37,10 @@ ROPE_SETTINGS = {
 }
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-NOTES = ("vocab_size", "vocab_size_unpadded", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned")
+NOTES = (
+    *("vocab_size", "vocab_size_unpadded", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned"),
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),  # a family reads only its own
+)
 
 # Settings that aren't implemented, each with the one value that changes nothing.
 NEUTRAL: dict[str, object] = {

@@ -34,9 +34,14 @@ def by_case(number: str, ending: str = "") -> str:
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3 = by_letters(THREE_DIGITS)
 EASTERN_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+# DeepSeek lists the letters that have a case one by one, and leaves these out.
+UNLISTED = (
+    r"\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{ab68}"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}"
+)
 DEEPSEEK_LLM = (
     r"[\r\n]",
-    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10c7}-\x{10ff}\x{2d00}-\x{2d2d}]]+",  # cased letters, but not Georgian
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + UNLISTED + "]]+",
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     EASTERN_SCRIPTS,

@@ -92,9 +92,10 @@ def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, 
         for text, index in vocabulary.items()
         if tokens.kinds[index] == NORMAL and " " not in text and len(text) <= LONGEST_PIECE
     }
-    # A file that was made without the SentencePiece model has one score for all. Its order says as much.
+    # A file that was made without the SentencePiece model has one score for all. The order of its pieces
+    # gives the ranking then, except that runs of spaces merge last.
     if len(set(pieces.values())) == 1:
-        pieces = {text: -vocabulary[text] for text in pieces}
+        pieces = {text: -(vocabulary[text] if text.strip(SPACE) else len(vocabulary)) for text in pieces}
     # Any two pieces that make a third may merge, the best score first. Among equals, as runs of spaces are,
     # SentencePiece takes the leftmost pair, which lets the piece on the left grow as far as it can.
     ranked = sorted(
