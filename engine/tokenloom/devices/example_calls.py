@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate, combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,12 @@ class ExampleCalls:
             return self.ops.pack_blocks(random_blocks(format, outputs, inputs, self.ops.device, inputs), bias)
         return self.ops.pack(self.noise(outputs, module.inputs), bias, format)
 
+    def widths(self, module: Module, format: WeightFormat) -> list[int]:
+        """A joined matrix's parts may differ in format, so any run of them may be a matrix of its own."""
+        parts = module.outputs if isinstance(format, BlockFormat) else [sum(module.outputs)]
+        ends = [0, *accumulate(parts)]
+        return sorted({min(end - start, self.tested.checked_outputs) for start, end in combinations(ends, 2)})
+
     def rows_for(self, matrix: Matrix) -> Tensor:
         """A product with blocks may round x to 8 bits. It gets numbers that this leaves as they are."""
         x = self.noise(max(ROWS), matrix.inputs)
@@ -87,8 +94,8 @@ class ExampleCalls:
 
     def linear(self, format: WeightFormat) -> Iterator[Results]:
         for module in self.matrices.values():
-            if module.inputs:
-                matrix = self.matrix(module, format)
+            for outputs in self.widths(module, format) if module.inputs else ():
+                matrix = self.matrix(module._replace(outputs=(outputs,)), format)
                 x = self.rows_for(matrix)
                 yield Results([self.ops.linear(x[:rows], matrix) for rows in ROWS], same_first_row=True)
 
