@@ -2,15 +2,19 @@
 
 import hashlib
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenloom_kernels.block_formats import Q4_K, Q5_0, Q6_K, Q8_0, BlockFormat
+from tokenloom_kernels.blocks import Blocks, random_blocks
 from tokenloom_weights.families import read_config
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.spec import ModelSpec, Part
 
 LLAMA_3 = {
     "model_type": "llama",
@@ -48,7 +52,7 @@ class RandomWeights:
     def fingerprint(self) -> bytes:
         return hashlib.sha256(repr(self).encode()).digest()
 
-    def rounded_parts(self, matrix: str) -> tuple[()]:
+    def rounded_parts(self, matrix: str) -> Sequence[Part]:
         return ()
 
     def read(self, name: str) -> Tensor:
@@ -59,3 +63,32 @@ class RandomWeights:
         if len(shape) == 2:
             return noise.mul_(shape[1] ** -0.5)
         return 0.1 * noise + name.endswith("weight")
+
+
+class RandomFourBitWeights(RandomWeights):
+    """Q4_K_M's mix of formats: 6 bits for the head, and for the values and `down` of half of the layers."""
+
+    def rounded_parts(self, matrix: str) -> Sequence[Part]:
+        module = self.spec.modules()[matrix]
+        *layer, kind = matrix.split(".")
+        finer_layer = bool(layer) and int(layer[1]) % 2 == 0
+        assert module.inputs
+        # As in a real file, a width that doesn't divide into nested blocks gets plain ones with more bits.
+        coarse, fine = (Q4_K, Q6_K) if module.inputs % Q4_K.block == 0 else (Q5_0, Q8_0)
+        if kind == "qkv" and finer_layer:
+            queries, keys, values = module.outputs
+            outputs = {coarse: queries + keys, fine: values}
+        else:
+            is_head = matrix == ("embed" if self.spec.tied_head else "head")
+            outputs = {fine if is_head or (kind == "down" and finer_layer) else coarse: sum(module.outputs)}
+        return [
+            Part(format, count, partial(self._blocks, matrix, format, count, module.inputs))
+            for format, count in outputs.items()
+        ]
+
+    def _blocks(self, matrix: str, format: BlockFormat, outputs: int, inputs: int) -> Blocks:
+        """Scaled so that activations stay near 1."""
+        blocks = random_blocks(format, outputs, inputs, self.device, zlib.crc32(matrix.encode()))
+        for name in {"scales", "minimums"} & blocks.fields.keys():
+            blocks.fields[name].mul_(inputs**-0.5)
+        return blocks

@@ -1,4 +1,4 @@
-"""The operations on the current NVIDIA GPU: cuBLAS for the matrix products, Triton for the rest."""
+"""The operations on the current NVIDIA GPU: cuBLAS for most matrix products, Triton for the rest."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels import plain_pool
+from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cuda import matmul, rowwise, sampling, scoring
+from tokenloom_kernels.cuda import block_layout, block_weights, matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
@@ -73,10 +74,19 @@ class CudaKernels(Kernels):
         return LAYOUTS[format].pack(weight, bias, self.dtype, self.device)
 
     def pack_blocks(self, blocks: Blocks, bias: Tensor | None = None) -> Matrix:
-        raise NotImplementedError
+        data = block_layout.pack_blocks(blocks, self.chip, self.device)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(blocks.format, data, bias, *blocks.shape)
 
     def unpack(self, matrix: Matrix) -> Tensor:
+        if isinstance(matrix.format, BlockFormat):
+            return block_weights.unpack(matrix, self.chip, torch.float32)
         return LAYOUTS[matrix.format].unpack(matrix)
+
+    def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
+        if isinstance(matrix.format, BlockFormat):
+            return self.embed(matrix, torch.arange(start, stop, dtype=torch.int32, device=self.device))
+        return super().unpack_rows(matrix, start, stop)
 
     def block_elements(self, layers: Sequence[KVShape]) -> int:
         return plain_pool.block_elements(layers)
@@ -103,6 +113,8 @@ class CudaKernels(Kernels):
         return run
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        if isinstance(table.format, BlockFormat):
+            return block_weights.unpack(table, self.chip, torch.float32, ids)
         return rowwise.gather_rows(table.data[:, : table.inputs], ids, torch.float32, table.scales)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -111,8 +123,12 @@ class CudaKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self._by_cublas(matrix):
             out = torch.nn.functional.linear(x, matrix.data, matrix.bias)
+        elif isinstance(matrix.format, BlockFormat) and len(x) > matmul.FEW_ROWS and not self.exact:
+            # The Triton product would unpack each weight again for every tile of rows.
+            weights = block_weights.unpack(matrix, self.chip, self.dtype)
+            out = torch.nn.functional.linear(x, weights, matrix.bias)
         else:
-            out = matmul.linear(x, matrix, self.dtype)
+            out = matmul.linear(x, matrix, self.chip, self.dtype)
         return out[:, : matrix.outputs]
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
@@ -125,11 +141,11 @@ class CudaKernels(Kernels):
         if self._by_cublas(head) and head.bias is None and not INTERPRETED:
             out = torch.mm(x, head.data.T, out_dtype=torch.float32)
         else:
-            out = matmul.linear(x, head, torch.float32)
+            out = matmul.linear(x, head, self.chip, torch.float32)
         return out[:, : head.outputs]
 
     def _by_cublas(self, matrix: Matrix) -> bool:
-        return LAYOUTS[matrix.format].cublas and not self.exact
+        return matrix.format in LAYOUTS and LAYOUTS[matrix.format].cublas and not self.exact
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.add_norm(residual, update, norm, self.dtype)

@@ -1,4 +1,4 @@
-"""y = x W^T + b with an order of sums that no batch changes, for `--exact` and for int8.
+"""y = x W^T + b with an order of sums that no batch changes, for `--exact`, int8 and block formats.
 
 A matrix with few outputs gives one row too few programs to fill the card, so its inputs are cut into parts
 that are summed apart. cuBLAS does that too, but chooses the cut by the number of rows. Here it follows from
@@ -18,13 +18,15 @@ from torch import Tensor
 
 from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
+from tokenloom_kernels.cuda.block_layout import BlockLayout, layout_of
+from tokenloom_kernels.cuda.block_weights import block_weights
+from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.cuda.matrices import ALIGNED_OUTPUTS
 from tokenloom_kernels.cuda.wgmma import finished
 from tokenloom_kernels.operands import Matrix
 
 GROUP = tl.constexpr(int8.GROUP)
 COLUMNS = tl.constexpr(512)  # of a row, whose parts one program adds up
-PROGRAMS = 256  # that one row should have: two for each processor of a large card
 LEAST_PART = 512  # inputs: a shorter part would end before its pipeline had filled
 FEW_ROWS = 256  # more fill the card as it is, and their parts would crowd its cache
 
@@ -32,37 +34,81 @@ FEW_ROWS = 256  # more fill the card as it is, and their parts would crowd its c
 class Tile(NamedTuple):
     outputs: int
     rows: int
-    inputs: int  # the same in every tile of a dtype
+    inputs: int
     warps: int
     stages: int
+    registers: int = 255  # left alone, the assembler spills to fit more programs than shared memory allows
+
+
+class Tiling(NamedTuple):
+    """A tile for each number of rows. All add their inputs in the same order, with the same instruction."""
+
+    few: Tile  # its inputs are a multiple of the others'
+    some: Tile
+    many: Tile
+    fp32: Tile
+    programs: int  # that one row should have
+    equal_parts: bool  # or else the last may be short
 
 
 # A few rows are bound by memory: many programs, each with many loads in flight.
-FEW = Tile(outputs=64, rows=16, inputs=64, warps=4, stages=8)
-SOME = Tile(outputs=64, rows=64, inputs=64, warps=4, stages=5)
-MANY = Tile(outputs=128, rows=128, inputs=64, warps=8, stages=4)
-FP32 = Tile(outputs=64, rows=16, inputs=16, warps=4, stages=3)
+PLAIN = Tiling(
+    few=Tile(outputs=64, rows=16, inputs=64, warps=4, stages=8),
+    some=Tile(outputs=64, rows=64, inputs=64, warps=4, stages=5),
+    many=Tile(outputs=128, rows=128, inputs=64, warps=8, stages=4),
+    fp32=Tile(outputs=64, rows=16, inputs=16, warps=4, stages=3),
+    programs=256,  # two for each processor of a large card
+    equal_parts=True,
+)
+# Long tiles spread the cost of a round over many weights. While one program unpacks, others must multiply.
+BLOCKS = Tiling(
+    few=Tile(outputs=64, rows=16, inputs=256, warps=4, stages=3, registers=128),
+    some=Tile(outputs=64, rows=64, inputs=128, warps=4, stages=3),
+    many=Tile(outputs=128, rows=128, inputs=128, warps=8, stages=3),
+    fp32=Tile(outputs=16, rows=16, inputs=128, warps=8, stages=2),
+    programs=512,  # four for each processor, which is as many as its registers hold at once
+    equal_parts=False,  # 11,008 inputs, a common width, are a prime number of these tiles
+)
 
-UNCUT_OUTPUTS = (PROGRAMS // 2 + 1) * FEW.outputs  # no matrix with this many is cut into parts
+# No matrix with this many is cut into parts.
+UNCUT_OUTPUTS = (PLAIN.programs // 2 + 1) * PLAIN.few.outputs
 
 
-def choose_tile(rows: int, dtype: torch.dtype) -> Tile:
+def choose_tiling(layout: BlockLayout | None, chip: Chip) -> Tiling:
+    if layout is None:
+        return PLAIN
+    few, many = BLOCKS.few, BLOCKS.many
+    if layout.low.bits == 8:  # shared memory holds fewer of these programs, so each may have more registers
+        few = few._replace(registers=many.registers)
+    if chip.capability != HOPPER:  # whose largest tile is too large for other cards' shared memory
+        many = many._replace(rows=64)
+    return BLOCKS._replace(few=few, many=many)
+
+
+def choose_tile(rows: int, dtype: torch.dtype, tiling: Tiling) -> Tile:
     if dtype == torch.float32:
-        return FP32
-    return FEW if rows <= FEW.rows else SOME if rows <= FEW_ROWS else MANY
+        return tiling.fp32
+    return tiling.few if rows <= tiling.few.rows else tiling.some if rows <= FEW_ROWS else tiling.many
 
 
-def count_parts(outputs: int, inputs: int) -> int:
-    """How many equal parts a sum is cut into. Each is a whole number of tiles in every dtype."""
-    most = min(PROGRAMS // ceil_div(outputs, FEW.outputs), inputs // LEAST_PART)
-    tiles = ceil_div(inputs, FEW.inputs)
+def count_parts(outputs: int, inputs: int, tiling: Tiling = PLAIN) -> int:
+    """How many parts a sum is cut into. Each is a whole number of tiles in every dtype."""
+    if outputs >= UNCUT_OUTPUTS:
+        return 1
+    most = min(tiling.programs // ceil_div(outputs, tiling.few.outputs), inputs // LEAST_PART)
+    tiles = ceil_div(inputs, tiling.few.inputs)
+    if not tiling.equal_parts:
+        return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
     return next((parts for parts in range(most, 1, -1) if tiles % parts == 0), 1)
 
 
-def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, chip: Chip, dtype: torch.dtype) -> Tensor:
     """[rows, padded outputs], in `dtype`."""
     rows, width = x.shape[0], matrix.outputs + -matrix.outputs % ALIGNED_OUTPUTS
-    tile, parts = choose_tile(rows, x.dtype), count_parts(matrix.outputs, matrix.inputs)
+    layout = layout_of(matrix, chip)
+    tiling = choose_tiling(layout, chip)
+    tile, parts = choose_tile(rows, x.dtype, tiling), count_parts(matrix.outputs, matrix.inputs, tiling)
+    part = ceil_div(matrix.inputs, parts * tiling.few.inputs) * tiling.few.inputs
     shares = parts if rows <= FEW_ROWS else 1  # programs that share one sum
     out = x.new_empty(rows, width, dtype=dtype)
     sums = out if shares == 1 else x.new_empty(shares, rows, width, dtype=torch.float32)
@@ -79,15 +125,16 @@ def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         x.stride(0),
         INPUTS=matrix.inputs,
         STORED=matrix.data.shape[1],
-        PART=ceil_div(matrix.inputs, FEW.inputs) // parts * FEW.inputs,
-        WHOLE_TILES=matrix.inputs % FEW.inputs == 0,
+        LAYOUT=layout,
+        PART=part,
+        WHOLE_TILES=parts * part == matrix.inputs,
         OWN_PARTS=parts // shares,
         TILE_OUTPUTS=tile.outputs,
         TILE_ROWS=tile.rows,
         TILE_INPUTS=tile.inputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=255,  # left alone, the assembler spills to fit more programs than shared memory allows
+        maxnreg=tile.registers,
     )
     if shares > 1:
         _add_parts[rows, ceil_div(width, COLUMNS.value)](sums, matrix.bias, out, matrix.outputs, width, parts)
@@ -107,6 +154,7 @@ def _linear(
     stride: tl.int32,
     INPUTS: tl.constexpr,
     STORED: tl.constexpr,  # inputs in a row of the weights
+    LAYOUT: tl.constexpr,  # of weights in a block format, which don't lie in rows
     PART: tl.constexpr,  # inputs in a part
     WHOLE_TILES: tl.constexpr,  # the last part ends where the inputs do
     OWN_PARTS: tl.constexpr,  # that one program sums: one, or all
@@ -120,7 +168,8 @@ def _linear(
     from the first to the last, and then the bias.
     """
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[None, :]
-    output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
+    first = tl.program_id(1) * TILE_OUTPUTS
+    output = (first + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
     share, lanes = tl.program_id(2), tl.arange(0, TILE_INPUTS)
     # Past the edge, the last row or output is read again, and nobody uses the result.
     w_rows = tl.minimum(output, outputs - 1)
@@ -131,16 +180,21 @@ def _linear(
     part_end = PART  # dividing by PART in each round would spill registers on some cards
     for offset in range(0, OWN_PARTS * PART, TILE_INPUTS):  # one loop, so that its pipeline fills once
         start = share * PART + offset
-        if WHOLE_TILES:
+        if LAYOUT is not None:  # a tile of x is as large as the weights', so its spare rows aren't read
+            corner = (weights, first, outputs - 1, start, WHOLE_TILES)
+            w = block_weights(corner, LAYOUT, TILE_OUTPUTS, TILE_INPUTS, x.dtype.element_ty)
+            real = row < rows if WHOLE_TILES else (row < rows) & (start + lanes[:, None] < INPUTS)
+            some = tl.load(x_cells + start, real, other=0.0)
+        elif WHOLE_TILES:
             w, some = tl.load(w_cells + start), tl.load(x_cells + start)
         else:
             w = tl.load(w_cells + start, start + lanes[None, :] < INPUTS, other=0)
             some = tl.load(x_cells + start, start + lanes[:, None] < INPUTS, other=0.0)
-        if scales is None:
-            part = tl.dot(w, some, part, input_precision="ieee")
-        else:  # a tile's inputs lie within one group
+        if scales is not None:  # a tile's inputs lie within one group
             w = w.to(some.dtype) * tl.load(scales + w_rows * (STORED // GROUP) + start // GROUP)
-            part = finished(tl.dot(w, some, part, input_precision="ieee"))
+        part = tl.dot(w, some, part, input_precision="ieee")
+        if scales is not None or LAYOUT is not None:
+            part = finished(part)
         if OWN_PARTS > 1 and offset + TILE_INPUTS == part_end:
             total, part_end = total + part, part_end + PART
             part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)

@@ -1,4 +1,4 @@
-"""How each weight format lies on the GPU. All are a row for each output, so one Triton product reads them."""
+"""How floats and int8 lie on the GPU: a row for each output. Block formats are in `block_layout.py`."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -24,9 +24,24 @@ from absent_gpu import compile_only
 from triton.compiler import CompiledKernel
 from wgmma_hazard import registers_in_flight
 
+from odd_formats import ODD_FORMATS, PLAIN_BYTES
 from sampling_settings import settings
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.quantisation import choose_formats
+from tokenloom_kernels.block_formats import (
+    COMMON_BLOCK_FORMATS,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    BlockFormat,
+)
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
 from tokenloom_kernels.examples import paged_batch
@@ -47,6 +62,16 @@ class Model(NamedTuple):
     dtype: torch.dtype
     exact: bool = False
     int8: bool = False
+
+
+class BlockProduct(NamedTuple):
+    format: BlockFormat
+    rows: int
+    dtype: torch.dtype = torch.bfloat16
+    exact: bool = True  # or else many rows are unpacked for cuBLAS
+
+    def __str__(self) -> str:
+        return f"{self.format.name} {self[1:]}"
 
 
 def two_layers(name: str, **changes: Any) -> ModelSpec:
@@ -77,6 +102,23 @@ MODELS = [
 ALL_MODELS = [
     Model(*choice)
     for choice in product(SPECS, [torch.bfloat16, torch.float16, torch.float32], *[[False, True]] * 2)
+]
+
+# These are slow to compile, so each GPU gets a few. Between them they have every common format and tile.
+BLOCK_PRODUCTS = {
+    80: [
+        BlockProduct(Q4_0, 1, torch.float16),
+        BlockProduct(Q5_K, 64),
+        BlockProduct(IQ4_NL, 300, exact=False),
+    ],
+    89: [BlockProduct(IQ4_XS, 1), BlockProduct(PLAIN_BYTES, 300)],
+    90: [BlockProduct(Q4_K, 1), BlockProduct(Q6_K, 300)],
+    120: [BlockProduct(Q5_0, 1), BlockProduct(MXFP4, 64), BlockProduct(Q8_0, 300, exact=False)],
+}
+ALL_BLOCK_PRODUCTS = [
+    BlockProduct(format, *launch)
+    for format in (*COMMON_BLOCK_FORMATS, *ODD_FORMATS)
+    for launch in [(1,), (64,), (300,), (300, torch.float16, False), (1, torch.float16), (300, torch.float32)]
 ]
 
 # Sizes of 1, of multiples of 16 and of neither: Triton tells those apart unless it is asked not to.
@@ -114,7 +156,29 @@ def run_steps(model: Model, chip: Chip) -> None:
         kernels.score(logits, kernels.sample(logits, batch), 5)
 
 
-def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
+def run_block_product(case: BlockProduct, chip: Chip) -> None:
+    kernels, format = CudaKernels(torch.device("meta"), case.dtype, case.exact), case.format
+    kernels.chip, inputs = chip, 4096 if format.nested else 2880
+    fields = {
+        name: torch.empty(1000, inputs // format.block, length, dtype=dtype, device="meta")
+        for name, (dtype, length) in format.fields.items()
+    }
+    x = torch.empty(case.rows, inputs, dtype=case.dtype, device="meta")
+    kernels.linear(x, kernels.pack_blocks(Blocks(format, fields)))
+
+
+def loop_work(kernel: CompiledKernel) -> list[str]:
+    """What a kernel's loop does that a product on packed weights must not. It is read from Triton's IR."""
+    loop = "".join(re.findall(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL))
+    signs = {
+        "moves numbers between threads": r"ttg\.(convert_layout|local_alloc) %",
+        "converts whole numbers": r"arith\.[su]itofp",
+        "waits for memory": r"tt\.load ",
+    }
+    return [work for work, sign in signs.items() if re.search(sign, loop)]
+
+
+def report(kernel: CompiledKernel, model: Model | BlockProduct) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -123,7 +187,7 @@ def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
     names = kernel.src.fn.arg_names
     return {
         "name": kernel.name,
-        "model": str(tuple(model)),
+        "model": str(model),
         "exact": model.exact,
         "bits": model.dtype.itemsize * 8,
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items()},
@@ -133,17 +197,20 @@ def report(kernel: CompiledKernel, model: Model) -> dict[str, Any]:
         "stack": stack,
         "products": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"]))),
         "registers_in_flight": registers_in_flight(kernel.asm["ptx"]),
+        "loop_work": loop_work(kernel),
         "prefetches": re.search(r"cp\.async\.cg\.shared\.global.*0x10", kernel.asm["ptx"]) is not None,
     }
 
 
-def main(capability: int, models: list[Model]) -> None:
-    compiled: dict[str, tuple[CompiledKernel, Model]] = {}
+def main(capability: int, everything: bool) -> None:
+    compiled: dict[str, tuple[CompiledKernel, Model | BlockProduct]] = {}
     compile_only(capability, lambda kernel: compiled.setdefault(kernel.hash, (kernel, model)))
-    for model in models:
+    for model in ALL_MODELS if everything else MODELS:
         run_steps(model, Chip(capability, PROCESSORS))
+    for model in ALL_BLOCK_PRODUCTS if everything else BLOCK_PRODUCTS[capability]:
+        run_block_product(model, Chip(capability, PROCESSORS))
     print(json.dumps([report(*entry) for entry in compiled.values()]))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), ALL_MODELS if "--all" in sys.argv else MODELS)
+    main(int(sys.argv[1]), "--all" in sys.argv)

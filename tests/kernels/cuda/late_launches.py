@@ -27,17 +27,29 @@ from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.synthetic import RandomFourBitWeights
 
 SHAPES = {
     "llama": two_layers("llama-1b", hidden_size=1024, num_attention_heads=16, intermediate_size=512),
     "gpt2": two_layers("gpt2", hidden_size=256, num_attention_heads=4),
     "odd": SPECS["odd"],
+    # Its queries and keys are cut into other parts than they would be with its values.
+    "4-bit": two_layers(
+        "llama-1b",
+        hidden_size=4096,
+        num_attention_heads=56,
+        num_key_value_heads=28,
+        head_dim=64,
+        intermediate_size=512,
+        vocab_size=1000,
+    ),
 }
 MODELS = [
     Model("llama", torch.bfloat16),
     Model("llama", torch.float32, exact=True),
     Model("gpt2", torch.float16, int8=True),
     Model("odd", torch.bfloat16, exact=True, int8=True),
+    Model("4-bit", torch.bfloat16),
 ]
 CONTEXT = 1024
 COUNTS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 256, 257, 512, 1000]
@@ -100,7 +112,9 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     kernels.device, kernels.self_test = torch.device("cpu"), True
     kernels.chip, kernels.processors = Chip(HOPPER, PROCESSORS), PROCESSORS
     options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
-    (runner,), _ = build.build_runners([Ones(SHAPES[model.name])], kernels, options)
+    spec = SHAPES[model.name]
+    weights = RandomFourBitWeights(spec, kernels.device) if model.name == "4-bit" else Ones(spec)
+    (runner,), _ = build.build_runners([weights], kernels, options)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
     runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT)
     build.working_memory([runner])

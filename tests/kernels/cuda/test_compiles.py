@@ -106,6 +106,17 @@ def test_the_exact_product_uses_one_instruction_in_all_its_tiles(builds: list[Bu
         }
 
 
+def test_a_product_unpacks_blocks_in_the_threads_that_multiply_them_from_words_fetched_ahead(
+    builds: list[Build],
+) -> None:
+    for _, kernels in builds:
+        products = [
+            kernel for kernel in kernels if kernel["name"] == "_linear" and kernel["constants"]["LAYOUT"]
+        ]
+        assert products
+        assert not [kernel for kernel in products if kernel["loop_work"] or not kernel["prefetches"]]
+
+
 def test_no_product_is_left_running_on_registers_that_the_assembler_may_reuse(builds: list[Build]) -> None:
     assert not [kernel for build in builds for kernel in build.kernels if kernel["registers_in_flight"]]
 
