@@ -45,9 +45,11 @@ def all_sections(rehearse: bool) -> list[Section]:
         *checks("operations", 3, rehearse),
         *checks("attention", 3, rehearse),  # one test in one shard takes 4 more
         *([] if rehearse else checks("engine", 3, rehearse)),  # slow, and nothing new to rehearse
+        *([] if rehearse else checks("blocks", 3, rehearse)),
         timing("machine", 4),
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),
+        timing(f"blocks {large}", 10),
         timing(f"busy {small}", 8),
         timing("gap", 2),
         timing(f"profile {small}", 6),

@@ -22,6 +22,7 @@ def all_targets(rehearse: bool) -> dict[str, Target]:
     return {
         "1B decode / bandwidth": Target(0.55, f"ours {small}: decode GB/s", bandwidth),
         "8B decode / bandwidth": Target(0.75, f"ours {large}: decode GB/s", bandwidth),
+        "8B 4-bit decode / bandwidth": Target(0.65, f"blocks {large}: decode GB/s", bandwidth),
         "1B decode / transformers eager": Target(4, decode, f"peer {small}: eager decode tok/s"),
         "1B decode / transformers compiled": Target(1, decode, f"peer {small}: compiled decode tok/s"),
         "8B prefill / matrix throughput": Target(0.55, f"ours {large}: prefill TFLOP/s", "machine: TFLOP/s"),

@@ -13,9 +13,12 @@ from tokenloom_weights.synthetic import RandomWeights, spec_of
 
 
 def random_engine(model: str, pool_tokens: int, exact: bool = False, **options: Any) -> Engine:
+    return engine_on(RandomWeights(spec_of(model), DEVICE), pool_tokens, exact, **options)
+
+
+def engine_on(weights: RandomWeights, pool_tokens: int, exact: bool = False, **options: Any) -> Engine:
     """The pool's size must be given, or the engine would take the memory of the other sections."""
     kernels = triton_kernels(exact=exact, graphs=GPU)
-    weights = RandomWeights(spec_of(model), DEVICE)
     return build_engine(weights, kernels, Options(kv_cache_tokens=pool_tokens, **options))
 
 

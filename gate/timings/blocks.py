@@ -1,0 +1,39 @@
+"""The engine's speed on weights in Q4_K_M's mix of block formats: in decoding, in a batch and in prefill."""
+
+from contextlib import closing
+
+from gate.messages import alone, figure
+from gate.timings.clock import GPU, PREFILL
+from gate.timings.engines import engine_on
+from gate.timings.ours import speeds
+from on_triton import DEVICE
+from tokenloom.model.quantisation import choose_formats
+from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.cuda.block_layout import block_layout
+from tokenloom_kernels.cuda.chip import chip_of
+from tokenloom_weights.synthetic import RandomFourBitWeights, spec_of
+
+POOL_TOKENS = 8192
+
+
+def main(model: str) -> None:
+    weights = RandomFourBitWeights(spec_of(model), DEVICE)
+    with closing(engine_on(weights, POOL_TOKENS, max_step_tokens=PREFILL, speculate="off")) as engine:
+        if GPU:
+            speeds(engine)  # whatever is left to compile or load
+        with alone():
+            measured = speeds(engine)
+    for work, speed in measured.items():
+        figure(f"{work} tok/s", speed)
+    figure("decode GB/s", bytes_for_a_token(weights) * measured["decode"] / 1e9)
+
+
+def bytes_for_a_token(weights: RandomFourBitWeights) -> int:
+    """Every matrix as it lies on the card, but for an embedding table that isn't the head too."""
+    modules, total = weights.spec.modules(), 0
+    for name, parts in choose_formats(weights).items():
+        if name != "embed" or weights.spec.tied_head:
+            for format, outputs, _ in parts:
+                assert isinstance(format, BlockFormat)
+                total += 4 * outputs * block_layout(format, modules[name].inputs, chip_of(DEVICE)).words
+    return total
