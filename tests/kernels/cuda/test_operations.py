@@ -90,7 +90,7 @@ def test_one_row_of_any_matrix_has_about_a_program_for_each_processor_of_an_h100
     for module in spec_of(name).modules().values():
         if module.inputs:
             outputs = sum(module.outputs)
-            assert outputs // matmul.FEW.outputs * matmul.count_parts(outputs, module.inputs) >= 128
+            assert outputs // matmul.PLAIN.few.outputs * matmul.count_parts(outputs, module.inputs) >= 128
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
