@@ -24,7 +24,7 @@ class Options:
 
     device: Device = "auto"
     dtype: Dtype = "auto"
-    quantize: Literal["none", "int8"] = "none"
+    quantize: Literal["none", "int8", "int4"] = "none"
     kernels: KernelChoice = "auto"
     threads: int | None = None
     max_context: int | None = None

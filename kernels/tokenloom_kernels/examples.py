@@ -80,7 +80,8 @@ def filled_pool(
 
 
 def exact_in_8_bits(x: Tensor) -> Tensor:
-    """Numbers near those of x. Each 32 are whole numbers up to 127, times a power of two of their own."""
-    groups = x.float().unflatten(1, (-1, 32))
-    peaks = groups.abs().amax(dim=2, keepdim=True)
-    return ((groups * (127 / peaks)).round() * (peaks / 127).log2().round().exp2()).flatten(1).to(x.dtype)
+    """Numbers near those of x. Each 32 are a power of two times whole numbers, and each 16 reach 127."""
+    halves = x.float().unflatten(1, (-1, 2, 16))
+    peaks = halves.abs().amax(dim=3, keepdim=True)
+    steps = (peaks.amax(dim=2, keepdim=True) / 127).log2().round().exp2()
+    return ((halves * (127 / peaks)).round() * steps).flatten(1).to(x.dtype)

@@ -6,10 +6,10 @@ import torch
 
 from tokenloom.devices.choice import choose_device, choose_dtype
 from tokenloom.devices.peaks import Peaks, measure_peaks
-from tokenloom.model.quantisation import QUANTIZE
+from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.options import Options
 from tokenloom_bench.records import Json
-from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.spec import Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +30,9 @@ class Ceilings:
         }
 
 
-def measure_ceilings(spec: ModelSpec, stored: torch.dtype, options: Options) -> Ceilings:
-    device, layers = choose_device(options), spec.weight_count("layers.")
-    weights = layers + spec.vocab_size * spec.hidden_size
-    read = QUANTIZE[options.quantize].bytes_for(weights, choose_dtype(options, device, stored))
-    return Ceilings(measure_peaks(device, options.threads), read, 2 * layers)
+def measure_ceilings(weights: Weights, stored: torch.dtype, options: Options) -> Ceilings:
+    spec, device, formats = weights.spec, choose_device(options), choose_formats(weights, options.quantize)
+    head = "embed" if spec.tied_head else "head"
+    multiplied = {name: parts for name, parts in formats.items() if name == head or name.startswith("layers.")}
+    read = weight_bytes(spec, multiplied, choose_dtype(options, device, stored))
+    return Ceilings(measure_peaks(device, options.threads), read, 2 * spec.weight_count("layers."))

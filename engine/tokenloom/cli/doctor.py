@@ -16,7 +16,7 @@ from tokenloom.options import Options
 def doctor(
     options: Options,
     model: Annotated[
-        str | None, flag("model", "Check at this model's widths, in place of three small ones.")
+        str | None, flag("model", "Check at this model's widths and in its formats, in place of three small ones.")
     ] = None,
 ) -> None:
     """Show the device and kernels in use, and check each kernel against its reference."""
@@ -26,8 +26,10 @@ def doctor(
     from tokenloom.devices.checks import check_kernels, check_recordings
     from tokenloom.devices.choice import choose_device, choose_dtype, describe_device, open_kernels
     from tokenloom.model.loading import load_decoder
-    from tokenloom.model.quantisation import choose_formats
+    from tokenloom.model.quantisation import choose_formats, formats_in
     from tokenloom.model.runner import Runner
+    from tokenloom_kernels.block_formats import IQ4_NL, Q4_K, Q6_K, Q8_0
+    from tokenloom_kernels.formats import FORMATS
     from tokenloom_kernels.operands import DeviceError, StepShape
     from tokenloom_weights.checkpoint import open_checkpoint
     from tokenloom_weights.spec import CheckpointError
@@ -47,11 +49,14 @@ def doctor(
             "kernels": f"{kernels.describe()}, {str(dtype).removeprefix('torch.')}",
         }
     )
+    formats = [*FORMATS, Q4_K, Q6_K, Q8_0, IQ4_NL]  # these four have a way each of keeping their codes
+    if checkpoint:
+        formats = list(dict.fromkeys([*FORMATS, *formats_in(choose_formats(checkpoint, options.quantize))]))
     results: dict[str, str] = {}
     cures = set()
     with closing(kernels):
         for shape, spec in ({checkpoint.name: checkpoint.spec} if checkpoint else small).items():
-            for name, failure in check_kernels(kernels, spec):
+            for name, failure in check_kernels(kernels, spec, formats):
                 results.setdefault(name, "ok")
                 if failure:
                     results[name] = f"FAILED at the widths of {shape}: {failure}"

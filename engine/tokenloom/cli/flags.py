@@ -14,7 +14,7 @@ MODEL_HELP = "A Hub id, a folder, a GGUF file, or owner/name:Q4_K_M for one on t
 ENGINE_HELP = {
     "device": "auto is CUDA where there is one.",
     "dtype": "auto is the checkpoint's own on CPU, and bf16 on CUDA.",
-    "quantize": "int8 halves the weights as they load, and is faster.",
+    "quantize": "Round the weights as they load: int8 to half their size, int4 to a third. Both are faster.",
     "kernels": "reference is plain PyTorch: slow, and not exact.",
     "threads": "CPU threads. By default, one for each core.",
     "max_context": "Tokens in a prompt and its reply together. By default, the most that fits.",

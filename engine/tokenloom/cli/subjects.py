@@ -47,8 +47,8 @@ class Subjects:
             checkpoint, options = open_checkpoint(model), self._options
         except CheckpointError as error:
             raise LoadError(str(error)) from error
-        self._ceilings = measure_ceilings(checkpoint.spec, checkpoint.dtype, options)
-        if with_int8 := with_int8 and options.quantize == "none":
+        self._ceilings = measure_ceilings(checkpoint, checkpoint.dtype, options)
+        if with_int8 := with_int8 and options.quantize == "none" and not checkpoint.block_types:
             pool = options.kv_cache_tokens or max(SHARED_POOL_TOKENS, options.max_context or 0)
             options = replace(options, kv_cache_tokens=pool)
         self.targets.append(self._start(OURS, model, options))
@@ -70,9 +70,10 @@ class Subjects:
         if shape not in CONFIGS:
             raise LoadError(f"--random must be one of {', '.join(CONFIGS)}, not {shape!r}.")
         options, device = self._options, choose_device(self._options)
-        self._ceilings = measure_ceilings(spec_of(shape), torch.bfloat16, options)
+        weights = RandomWeights(spec_of(shape), device)
+        self._ceilings = measure_ceilings(weights, torch.bfloat16, options)
         kernels = open_kernels(options, device, choose_dtype(options, device, torch.bfloat16))
-        thread = EngineThread(build_engine(RandomWeights(spec_of(shape), device), kernels, options))
+        thread = EngineThread(build_engine(weights, kernels, options))
         self._stack.callback(thread.close)
         self.targets.append(Target(OURS, partial(stream_words, thread), shape, ours=True))
         self.setting[OURS] = f"{shape} with random weights; {describe_device(device)}; {kernels.describe()}"

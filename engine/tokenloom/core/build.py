@@ -32,6 +32,8 @@ from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_weights.spec import Weights
 from tokenloom_weights.vocabulary import WithVocabulary
 
+DRAFT_QUANTIZE = "int8"  # a draft only guesses, so rounding it changes no reply
+
 
 def build_engine(
     weights: Weights, kernels: Kernels, options: Options, draft: Weights | None = None
@@ -87,7 +89,8 @@ def probe(runner: Runner) -> bytes:
 def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> tuple[list[Runner], Sizes]:
     """The first model is the target. Every model has a pool with the same number of blocks."""
     specs, dtype, cuda = [model.spec for model in models], kernels.dtype, kernels.device.type == "cuda"
-    formatted = [(model, choose_formats(model, options.quantize)) for model in models]
+    formatted = [(models[0], choose_formats(models[0], options.quantize))]
+    formatted += [(draft, choose_formats(draft, DRAFT_QUANTIZE)) for draft in models[1:]]
     free = free_memory(kernels.device, options)
     taken = sum(weight_bytes(model.spec, formats, dtype) for model, formats in formatted)
     check_weights_fit(taken, free, cuda)

@@ -1,34 +1,53 @@
 """Chooses the format that each of a model's matrices is kept in. The loader and the sizing both follow it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from tokenloom.model.int4 import choose_int4
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_weights.spec import ModelSpec, Part, Weights
 
 Formats = Mapping[str, Sequence[Part]]  # by the name of a matrix
+Wanted = Mapping[str, Sequence[tuple[WeightFormat, range]]]  # for a matrix that is to be rounded: its outputs' formats
 
-QUANTIZE = {"none": FLOAT, "int8": INT8}  # what each value of the option asks for
 OUTLIER = 4  # times a norm's median gain
 
 
 def choose_formats(weights: Weights, quantize: str = "none") -> Formats:
     """What a file has rounded already stays as it is, whatever `quantize` says."""
-    spec, wanted = weights.spec, QUANTIZE[quantize]
+    wanted, formats = QUANTIZE[quantize](weights), {}
+    for name, module in weights.spec.modules().items():
+        if module.inputs:
+            parts = wanted.get(name, [(FLOAT, range(sum(module.outputs)))])
+            formats[name] = weights.rounded_parts(name) or [
+                Part(format, len(rows), partial(read_rows, weights, name, rows)) for format, rows in parts
+            ]
+    return formats
+
+
+def read_rows(weights: Weights, matrix: str, rows: range) -> Tensor:
+    return weights.read(f"{matrix}.weight")[rows.start : rows.stop]
+
+
+def choose_int8(weights: Weights) -> Wanted:
+    modules = weights.spec.modules()
     # A table whose rows are only looked up costs no time, so it keeps its precision.
-    matrices = {name: sum(module.outputs) for name, module in spec.modules().items() if module.inputs}
-    formats = {name: wanted if name.startswith("layers.") else FLOAT for name in matrices}
+    names = [name for name, module in modules.items() if module.inputs and name.startswith("layers.")]
     # Outliers in the head's input multiply its rounding errors straight into the logits, as in GPT-2.
-    if wanted is not FLOAT and not has_outliers(weights.read("final_norm.weight")):
-        formats["embed" if spec.tied_head else "head"] = wanted
-    return {
-        name: weights.rounded_parts(name)
-        or [Part(formats[name], outputs, partial(weights.read, f"{name}.weight"))]
-        for name, outputs in matrices.items()
-    }
+    if not has_outliers(weights.read("final_norm.weight")):
+        names.append("embed" if weights.spec.tied_head else "head")
+    return {name: [(INT8, range(sum(modules[name].outputs)))] for name in names}
+
+
+# What each value of the option asks for.
+QUANTIZE: dict[str, Callable[[Weights], Wanted]] = {
+    "none": lambda weights: {},
+    "int8": choose_int8,
+    "int4": lambda weights: choose_int4(weights.spec),
+}
 
 
 def has_outliers(gains: Tensor) -> bool:

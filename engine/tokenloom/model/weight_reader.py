@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenloom.model.quantisation import Formats
+from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.block_rounding import rounded
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import Joined, Matrix, Norm
@@ -51,6 +53,8 @@ class WeightReader:
         bias, start = self._bias(name), 0
         for part in self.formats[name]:
             weight, own_bias = part.read(), None if bias is None else bias[start : start + part.outputs]
+            if isinstance(weight, Tensor) and isinstance(part.format, BlockFormat):
+                weight = rounded(weight, part.format, self.kernels.device)
             if isinstance(weight, Blocks):
                 yield self.kernels.pack_blocks(weight, own_bias)
             else:

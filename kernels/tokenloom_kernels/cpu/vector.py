@@ -241,6 +241,17 @@ def load(typing: Any, place: Any) -> Any:
 
 
 @intrinsic
+def load_bytes(typing: Any, place: Any) -> Any:
+    """Whole numbers, one to a lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convert = builder.sitofp if place.dtype.signed else builder.uitofp
+        return convert(read_lanes(builder, values[0]), FLOATS)
+
+    return VECTOR(place), emit
+
+
+@intrinsic
 def store(typing: Any, place: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         write_lanes(builder, values[0], narrow(builder, values[1], place.dtype))

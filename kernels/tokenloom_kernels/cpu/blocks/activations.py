@@ -1,22 +1,22 @@
-"""Rounds a row of x to signed bytes, with a scale for each of the matrix's groups.
+"""Rounds a row of x to signed bytes, with a scale for each small group.
 
-A group with one large activation leaves the others few steps, and that is most of this product's error. So
-where it can, a group is centred: its 255 steps run from its least to its greatest, which nearly halves them
-beside a lone outlier. The centre then multiplies the sum of the group's weights. A format with minimums needs
-that second term for itself, to multiply each minimum by the sum of the group's activations.
+One large activation leaves the others of its group few steps, and that is nearly all of this product's error.
+So the groups are finer than llama.cpp's. It has 256 for nested formats, where these have the format's own 16
+or 32. It has 32 for plain formats, where these have 16.
 
-Layout: a row is its bytes, and then for each group its scale, its offset, and where its sums start.
+Layout: a row is its bytes, and then three numbers for each group. They are its scale, the sum of its rounded
+activations, which the weights' offset multiplies, and what its sums of products start from.
 """
 
 import numpy as np
 
-from tokenloom_kernels.cpu.blocks.dots import IN_HALVES, X_LEVELS
-from tokenloom_kernels.cpu.blocks.layout import Recipe
+from tokenloom_kernels.cpu.blocks.dots import X_LEVELS, start_of_sums
+from tokenloom_kernels.cpu.blocks.recipe import Recipe
 from tokenloom_kernels.cpu.int8 import ROUNDER
 from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer
-from tokenloom_kernels.cpu.vector import LANES, load, max_lane, maximum, splat, store_bytes, sum_lanes, sum_pairs
+from tokenloom_kernels.cpu.vector import LANES, load, max_lane, maximum, splat, store_bytes, sum_pairs
 
-SCALE, OFFSET, START, GROUP_WORDS = range(4)
+SCALE, TOTAL, START, GROUP_WORDS = range(4)
 
 
 def row_words(inputs: int, group: int) -> int:
@@ -24,34 +24,22 @@ def row_words(inputs: int, group: int) -> int:
 
 
 @kernel
-def start_of_sums(recipe: Recipe, first_pairs: int, second_pairs: int) -> np.int32:
-    """What undoes the `zero` in the weights' bytes, given the sums of each quad's first and second pair."""
-    if IN_HALVES:
-        return np.int32((-recipe.zero * first_pairs & 0xFFFF) | -recipe.zero * second_pairs << 16)
-    return np.int32(-recipe.zero * (first_pairs + second_pairs))
-
-
-@kernel
 def round_row(recipe: Recipe, x: Pointer, inputs: int, out: Pointer) -> None:
-    rounder, levels = np.float32(ROUNDER), np.float32(X_LEVELS)
-    for group in range(inputs // recipe.group):
-        start, end = group * recipe.group, (group + 1) * recipe.group
-        above = below = splat(1e-20)  # how far the group reaches on each side of zero
-        for at in range(start, end, LANES):
-            above, below = maximum(above, load(x + at)), maximum(below, 0.0 - load(x + at))
-        if recipe.centres_x:
-            top = max_lane(above)
-            scale = (top + max_lane(below)) * np.float32(0.5 / X_LEVELS)
-            centre = top / scale + rounder - rounder - levels  # whole steps, so that zero stays zero
-        else:
-            scale, centre = max_lane(maximum(above, below)) * np.float32(1 / X_LEVELS), np.float32(0)
-        total, steps = splat(0.0), np.float32(1) / scale
-        for at in range(start, end, LANES):
-            shifted = maximum(rounder - levels, load(x + at) * steps + (rounder - centre))
+    """It takes two passes, so that no group waits for its own division."""
+    groups, numbers = inputs // recipe.group, out + inputs // 4
+    for group in range(groups):
+        peaks = splat(1e-20)
+        for at in range(group * recipe.group, (group + 1) * recipe.group, LANES):
+            peaks = maximum(peaks, maximum(load(x + at), 0.0 - load(x + at)))
+        numbers[group * GROUP_WORDS + SCALE] = max_lane(peaks) * np.float32(1 / X_LEVELS)
+    for group in range(groups):
+        own = numbers + group * GROUP_WORDS
+        total, steps = splat(0.0), np.float32(1) / own[SCALE]
+        for at in range(group * recipe.group, (group + 1) * recipe.group, LANES):
+            shifted = load(x + at) * steps + ROUNDER
             store_bytes(out + at // 4, shifted)
-            total = total + (shifted - rounder)
+            total = total + (shifted - ROUNDER)
         first_pairs, second_pairs = sum_pairs(total)
-        numbers, whole = out + (inputs // 4 + group * GROUP_WORDS), first_pairs + second_pairs
-        numbers[SCALE] = scale + np.float32(0) * whole  # so a NaN reaches the result
-        numbers[OFFSET] = scale * (centre if recipe.centres_x else whole)
-        pointer(numbers, np.int32(0))[START] = start_of_sums(recipe, np.int64(first_pairs), np.int64(second_pairs))
+        own[TOTAL] = own[SCALE] * (first_pairs + second_pairs)
+        own[SCALE] += np.float32(0) * own[TOTAL]  # so that a NaN reaches the result
+        pointer(own, np.int32(0))[START] = start_of_sums(recipe.zero, np.int64(first_pairs), np.int64(second_pairs))

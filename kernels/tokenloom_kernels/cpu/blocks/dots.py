@@ -11,13 +11,14 @@ Every way gives the exact whole number, so the choice changes no bit of a result
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cpu.forms import FEATURES, FORM
-from tokenloom_kernels.cpu.memory import I8, I32, I64, call
+from tokenloom_kernels.cpu.memory import I8, I32, I64, call, kernel
 from tokenloom_kernels.cpu.tile import TileType, gathered, offset, row_value
 from tokenloom_kernels.cpu.vector import FLOATS, LANES, VECTOR, WORDS, broadcast, filled, multiply_add, read_lanes, write_lanes
 
@@ -33,7 +34,10 @@ VNNI = FORM.vnni
 IN_HALVES = bool(PAIRS) and not VNNI  # whether unsigned levels are summed in 16 bits
 HAS_UNSIGNED, HAS_SIGNED = VNNI or IN_HALVES, not VNNI
 X_LEVELS = 127
-CENTRED_GROUP = 32  # smaller groups have fine enough steps without being centred
+# A VNNI sum starts from the bits of this float, whose lowest bit is worth 1. It so is a float when it ends,
+# and one multiply-add both takes this off and scales it, with the bits that converting and scaling would give.
+FLOAT_START = 1.5 * 2**23
+FLOAT_START_BITS = int(np.float32(FLOAT_START).view(np.int32))
 
 
 class Coding(NamedTuple):
@@ -44,13 +48,21 @@ class Coding(NamedTuple):
     signed: bool
 
 
-def coding_of(format: BlockFormat) -> Coding:
+def coding_of(format: BlockFormat, group: int) -> Coding:
     lowest, highest = min(format.levels), max(format.levels)
     middle = (lowest + highest + 1) // 2 if format.has_minimums else 0
-    fits_halves = max(middle - lowest, highest - middle) * X_LEVELS * format.group // 2 < 2**15
+    fits_halves = max(middle - lowest, highest - middle) * X_LEVELS * group // 2 < 2**15
     if VNNI or (IN_HALVES and fits_halves):
         return Coding(middle, middle - lowest, signed=False)
     return Coding(middle, 0, signed=True)
+
+
+@kernel
+def start_of_sums(zero: int, first_pairs: int, second_pairs: int) -> np.int32:
+    """What undoes `zero`, given a group of x summed over its quads' first two places, and over the others."""
+    if IN_HALVES:
+        return np.int32((-zero * first_pairs & 0xFFFF) | -zero * second_pairs << 16)
+    return np.int32(FLOAT_START_BITS * VNNI - zero * (first_pairs + second_pairs))
 
 
 def x86_pairs(builder: Any, unsigned: Any, signed: Any) -> Any:
@@ -95,14 +107,14 @@ def apart(builder: Any, vector: Any) -> list[Any]:
 
 @intrinsic(prefer_literal=True)
 def add_quad(typing: Any, tile: Any, x: Any, x_stride: Any, w: Any, signed: Any) -> Any:
-    """tile[row, column] += the four bytes of x[row * x_stride] times the four of w[column]"""
+    """tile[row, column] += the four bytes of x[row * x_stride] times the four of w[0, column]"""
     if not isinstance(signed, types.BooleanLiteral):
         return None
     dot = dot_signed if signed.literal_value else dot_unsigned
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start, x, x_stride, w, _ = values
-        columns = [read_lanes(builder, builder.gep(w, [I64(at * LANES)])) for at in range(tile.vectors)]
+        columns = [builder.extract_value(w, at) for at in range(tile.vectors)]
         sums = []
         for index, (row, vector) in enumerate(tile.cells):
             if vector == 0:
@@ -137,9 +149,12 @@ def add_group(
             if vector == 0:
                 x_scale, x_offset = (row_value(builder, x, x_stride, row, at) for at in (0, 1))
             count = builder.extract_value(sums, index)
-            count = widened(builder, count) if in_halves else builder.bitcast(count, WORDS)
+            if VNNI:
+                scaled = multiply_add(builder, count, scales[vector], builder.fmul(scales[vector], filled(FLOATS, -FLOAT_START)))
+            else:
+                count = widened(builder, count) if in_halves else builder.bitcast(count, WORDS)
+                scaled = builder.fmul(builder.sitofp(count, FLOATS), scales[vector])
             place = offset(builder, out, stride, row, vector * LANES)
-            scaled = builder.fmul(builder.sitofp(count, FLOATS), scales[vector])
             total = multiply_add(builder, scaled, x_scale, read_lanes(builder, place))
             if has_offsets:
                 total = multiply_add(builder, offsets[vector], x_offset, total)
@@ -148,24 +163,3 @@ def add_group(
     return types.void(out, types.int64, tile, x, types.int64, scales, offsets, signed), emit
 
 
-@intrinsic
-def sum_of_levels(typing: Any, start: Any, stride: Any, signed: Any, zero: Any) -> Any:
-    """For each lane, the sum of a centred group's levels, whose quads are `stride` apart. It is a float."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start, stride, signed, zero = values
-        quads = [builder.bitcast(read_lanes(builder, offset(builder, start, stride, at)), BYTES) for at in range(CENTRED_GROUP // 4)]
-        sums, ones = filled(WORDS, 0), filled(BYTES, 1)
-        if not HAS_UNSIGNED:
-            for quad in quads:
-                sums = dot_signed(builder, ones, quad, sums)
-            return builder.sitofp(sums, FLOATS)
-        # Flipping its top bit makes a signed byte an unsigned one, 128 too high.
-        flip = builder.select(builder.trunc(signed, ir.IntType(1)), filled(BYTES, -128), filled(BYTES, 0))
-        for quad in quads:
-            sums = dot_unsigned(builder, ones, builder.xor(quad, flip) if HAS_SIGNED else quad, sums)
-        excess = builder.trunc(builder.mul(builder.add(zero, builder.mul(signed, I64(128))), I64(CENTRED_GROUP)), I32)
-        sums = widened(builder, sums) if IN_HALVES else sums
-        return builder.sitofp(builder.sub(sums, broadcast(builder, excess)), FLOATS)
-
-    return VECTOR(start, types.int64, types.int64, types.int64), emit

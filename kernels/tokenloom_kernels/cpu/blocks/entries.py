@@ -17,7 +17,7 @@ from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cpu.assembler import Assembler
 from tokenloom_kernels.cpu.blocks.activations import round_row, row_words
 from tokenloom_kernels.cpu.blocks.expanding import expand_codes, expand_scales, pick_row
-from tokenloom_kernels.cpu.blocks.layout import CHUNK, Recipe, recipe_for
+from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe, recipe_for
 from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words, decode, encode
 from tokenloom_kernels.cpu.matmul import PANEL
@@ -56,8 +56,7 @@ class Entries(NamedTuple):
 
 @cache
 def compiled() -> Entries:
-    import os
-    sources = sources_digest(*Path(__file__).parent.glob("*.py")) + str([os.environ.get(k) for k in ("AHEAD", "SHARE")])
+    sources = sources_digest(*Path(__file__).parent.glob("*.py"))
     entry = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
 
     def round_rows(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
@@ -79,10 +78,10 @@ def compiled() -> Entries:
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             panel, column = divmod(np.int64(op.ids[row]), PANEL)
             for start in range(0, op.inputs, CHUNK):
-                chunk = op.table + (panel * op.inputs + start) * recipe.chunk_bytes // CHUNK
+                chunk = op.table + (panel * op.inputs + start) // recipe.block * recipe.block_bytes
                 inputs = min(CHUNK, op.inputs - start)
                 expand_codes(recipe, chunk, inputs, scratch, chunk, np.int64(0))
-                expand_scales(recipe, chunk, inputs // recipe.group, scratch)
+                expand_scales(recipe, chunk, inputs, scratch, chunk, np.int64(0))
                 pick_row(recipe, scratch, column, inputs, op.out + (row * op.out_stride + start))
 
     return Entries(entry(round_rows), entry(product), entry(embed))
@@ -101,7 +100,7 @@ def embed(table: Matrix, ids: Tensor, out: Tensor) -> BlockEmbed:
 def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     assert isinstance(matrix.format, BlockFormat)
     kernels, recipe = compiled(), recipe_words(matrix.format)
-    rounded = assembler.output(x, row_words(matrix.inputs, matrix.format.group))
+    rounded = assembler.output(x, row_words(matrix.inputs, recipe_for(matrix.format).group))
     stride = rounded.stride(0)
     assembler.issue(RoundRows(kernels.round_rows.address, 0, x, x.stride(0), matrix.inputs, rounded, stride, recipe), rounded)
     out = assembler.output(x, matrix.outputs)

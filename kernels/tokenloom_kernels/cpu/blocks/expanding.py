@@ -1,107 +1,124 @@
-"""Turns a chunk of a panel, in any block format, into the one form that the tiles read.
+"""Expands a chunk of a panel, in any block format, into one plain form in a thread's scratch memory.
 
-That form is a byte for each weight, and an fp32 scale and offset for each group. It lies in a thread's
-scratch memory, and is small enough to stay in the first-level cache until every row has used it.
+That form is a byte for each weight, and an fp32 scale and offset for each group, such that
+
+    weight = scale * (byte - zero) + offset
+
+It is small enough to stay in the first-level cache until every row has used it.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
-from tokenloom_kernels.cpu.blocks.dots import CENTRED_GROUP, sum_of_levels
-from tokenloom_kernels.cpu.blocks.lanes import (
-    add_to_bytes,
-    load_codes,
-    load_powers,
-    load_signed_bytes,
-    load_table,
-    look_up,
-    with_high_bits,
-)
-from tokenloom_kernels.cpu.blocks.layout import (
-    CHUNK,
-    GROUP_PLACES,
-    HIGH_AT,
-    HIGH_SHIFT,
-    LOW_AT,
-    LOW_SHIFT,
-    MINIMUM_AT,
-    SCALE_AT,
-    SUBMINIMUM_AT,
-    SUBSCALE_AT,
-    TABLE,
-    Recipe,
-)
+from tokenloom_kernels.block_formats import PLAIN_BLOCK
+from tokenloom_kernels.cpu.blocks.codes import read_quad
+from tokenloom_kernels.cpu.blocks.recipe import CHUNK, FINE_GROUP, LOOKED_UP, NIBBLES, TWO_PLANES, Recipe
 from tokenloom_kernels.cpu.matmul import PANEL
-from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer, prefetch
-from tokenloom_kernels.cpu.vector import LANES, load, store
+from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, pointer, prefetch
+from tokenloom_kernels.cpu.tile import store_tile
+from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, power_of_two, store
 
 # A thread's scratch memory, in 32-bit words.
 LEVELS = 0  # [quads, PANEL]
 SCALES = LEVELS + CHUNK // 4 * PANEL  # [groups, PANEL]
-OFFSETS = SCALES + CHUNK // 16 * PANEL  # [groups, PANEL]
+OFFSETS = SCALES + CHUNK // FINE_GROUP * PANEL  # [groups, PANEL]
+
+LANES_A_LINE = CACHE_LINE // 4
+
+
+@kernel
+def prefetch_for(columns: int, ahead: Pointer, pace: int) -> Pointer:
+    """Asks for a line of weights for each line of levels that a quad has, and moves `pace` bytes on each time."""
+    for _ in range(0, columns, LANES_A_LINE):
+        prefetch(ahead)
+        ahead = ahead + pace
+    return ahead
+
+
+def expansion(reading: int) -> Callable[..., None]:
+    @kernel
+    def expand(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
+        for quad in range(inputs // 4):
+            ahead = prefetch_for(PANEL, ahead, pace)
+            store_tile(scratch + (LEVELS + quad * PANEL), 0, read_quad(recipe, chunk, quad, PANEL, reading))
+
+    return expand
+
+
+expand_nibbles, expand_looked_up, expand_two_planes, expand_whole_bytes = map(expansion, range(4))
 
 
 @kernel
 def expand_codes(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
-    """Meanwhile it prefetches from `ahead`, `pace` bytes a quad."""
-    table = load_table(recipe.places + TABLE)
-    for quad in range(inputs // 4):
-        places, out = recipe.places + 4 * quad, scratch + (LEVELS + quad * PANEL)
-        low, low_shift = chunk + places[LOW_AT], places[LOW_SHIFT]
-        prefetch(ahead + quad * pace)
-        prefetch(ahead + (quad * pace + (pace >> 1)))
-        if recipe.has_table:
-            for at in range(0, PANEL, LANES):
-                store(out + at, look_up(table, load_codes(low + 4 * at, low_shift, recipe.low_mask)))
-        elif recipe.high_mask:
-            high, high_shift = chunk + places[HIGH_AT], places[HIGH_SHIFT]
-            for at in range(0, PANEL, LANES):
-                codes = with_high_bits(
-                    load_codes(low + 4 * at, low_shift, recipe.low_mask),
-                    load_codes(high + 4 * at, high_shift, recipe.high_mask),
-                )
-                store(out + at, add_to_bytes(codes, recipe.shift))
+    if recipe.reading == NIBBLES:
+        expand_nibbles(recipe, chunk, inputs, scratch, ahead, pace)
+    elif recipe.reading == LOOKED_UP:
+        expand_looked_up(recipe, chunk, inputs, scratch, ahead, pace)
+    elif recipe.reading == TWO_PLANES:
+        expand_two_planes(recipe, chunk, inputs, scratch, ahead, pace)
+    else:
+        expand_whole_bytes(recipe, chunk, inputs, scratch, ahead, pace)
+
+
+@kernel
+def load_halves(field: Pointer, at: int) -> Vector:
+    return load(pointer(field, np.int16(0)) + at)
+
+
+@kernel
+def expand_nested_scales(recipe: Recipe, block: Pointer, scratch: Pointer, ahead: Pointer, pace: int) -> None:
+    signed = pointer(block, np.int8(0))
+    subscales, subminimums = signed + recipe.subscales_at, signed + recipe.subminimums_at
+    count = CHUNK // recipe.group * PANEL
+    for column in range(0, PANEL, LANES):
+        block_scale = load_halves(block + recipe.scales_at, column) * recipe.unit
+        if recipe.has_minimums:
+            block_offset = 0.0 - load_halves(block + recipe.minimums_at, column)
+            for at in range(column, count, PANEL):
+                ahead = prefetch_for(LANES, ahead, pace)
+                scale, offset = block_scale * load_bytes(subscales + at), block_offset * load_bytes(subminimums + at)
+                store(scratch + (SCALES + at), scale)
+                store(scratch + (OFFSETS + at), fma(scale, recipe.middle, offset))
         else:
-            for at in range(0, PANEL, LANES):
-                store(out + at, add_to_bytes(load_codes(low + 4 * at, low_shift, recipe.low_mask), recipe.shift))
+            for at in range(column, count, PANEL):
+                ahead = prefetch_for(LANES, ahead, pace)
+                store(scratch + (SCALES + at), block_scale * load_bytes(subscales + at))
 
 
 @kernel
-def expand_scales(recipe: Recipe, chunk: Pointer, groups: int, scratch: Pointer) -> None:
-    """A weight is then scale * (level - middle) + offset. Offsets are left alone if there are no minimums."""
-    for group in range(groups):
-        places = recipe.places + (GROUP_PLACES + 4 * group)
-        scales, subscales = chunk + places[SCALE_AT], chunk + places[SUBSCALE_AT]
-        minimums, subminimums = chunk + places[MINIMUM_AT], chunk + places[SUBMINIMUM_AT]
-        for at in range(0, PANEL, LANES):
-            scale = load_powers(scales + at) if recipe.exponents else load(pointer(scales, np.int16(0)) + at)
-            scale = scale * recipe.unit
-            if recipe.nested:
-                scale = scale * load_signed_bytes(subscales + at)
-            store(scratch + (SCALES + group * PANEL + at), scale)
-            if recipe.has_minimums:
-                minimum = load(pointer(minimums, np.int16(0)) + at)
-                if recipe.nested:
-                    minimum = minimum * load_signed_bytes(subminimums + at)
-                store(scratch + (OFFSETS + group * PANEL + at), scale * recipe.middle - minimum)
+def expand_plain_scales(recipe: Recipe, block: Pointer, out: Pointer, count: int, ahead: Pointer, pace: int) -> Pointer:
+    scales, minimums = block + recipe.scales_at, block + recipe.minimums_at
+    for at in range(0, count, LANES):
+        ahead = prefetch_for(LANES, ahead, pace)
+        if recipe.exponents:
+            scale = power_of_two(load_bytes(scales + at) + 2.0**23) * recipe.unit
+        else:
+            scale = load_halves(scales, at) * recipe.unit
+        store(out + (SCALES + at), scale)
+        if recipe.has_minimums:
+            store(out + (OFFSETS + at), fma(scale, recipe.middle, 0.0 - load_halves(minimums, at)))
+    return ahead
 
 
 @kernel
-def sum_weights(recipe: Recipe, scratch: Pointer, groups: int) -> None:
-    """Makes each group's offset the sum of its weights, which is what the centre of a group of x multiplies."""
-    for group in range(groups):
-        levels = scratch + (LEVELS + group * CENTRED_GROUP // 4 * PANEL)
-        for at in range(0, PANEL, LANES):
-            total = sum_of_levels(levels + at, PANEL, recipe.signed, recipe.zero)
-            here = group * PANEL + at
-            store(scratch + (OFFSETS + here), total * load(scratch + (SCALES + here)))
+def expand_scales(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
+    """A format without minimums has no offsets either."""
+    if recipe.nested:
+        expand_nested_scales(recipe, chunk, scratch, ahead, pace)
+    else:
+        count = PANEL if recipe.halved else 2 * PANEL
+        for block in range(inputs // PLAIN_BLOCK):
+            ahead = expand_plain_scales(recipe, chunk + block * recipe.block_bytes, scratch + block * count, count, ahead, pace)
 
 
 @kernel
 def pick_row(recipe: Recipe, scratch: Pointer, column: int, inputs: int, out: Pointer) -> None:
     """One output's weights, from an expanded chunk."""
-    levels = pointer(scratch + LEVELS, np.uint8(0))
-    for at in range(inputs):
-        byte, group = levels[4 * (at // 4 * PANEL + column) + at % 4], at // recipe.group * PANEL + column
-        out[at] = np.int8(byte - recipe.zero) * scratch[SCALES + group]
-        if recipe.has_minimums:
-            out[at] += scratch[OFFSETS + group]
+    levels, group = pointer(scratch + LEVELS, np.uint8(0)), recipe.group << recipe.halved
+    for start in range(0, inputs, group):
+        at = start // group * PANEL + column
+        scale, offset = scratch[SCALES + at], scratch[OFFSETS + at] if recipe.has_minimums else np.float32(0)
+        for input in range(start, start + group):
+            byte = levels[4 * (input // 4 * PANEL + column) + input % 4]
+            out[input] = np.int8(byte - recipe.zero) * scale + offset

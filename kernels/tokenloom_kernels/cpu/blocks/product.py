@@ -1,33 +1,30 @@
 """y = x W^T + b for every block format, in one kernel.
 
-x is rounded to bytes (`activations.py`). A task then takes a panel of W a chunk at a time: it expands the
-chunk to bytes in the cache (`expanding.py`), and runs every row of x over it. So the tiles know no format,
-and unpacking is paid once however many rows there are.
+x is rounded to bytes (`activations.py`). A task then takes a panel of W (`layout.py`) a chunk at a time. It
+follows the format's recipe (`recipe.py`) to turn codes into bytes (`codes.py`, `expanding.py`), and runs tiles
+of rows over them (`tiles.py`, `dots.py`). So the tiles know no format, and unpacking is paid once however many
+rows there are.
 
 Tile: up to TILE_ROWS rows by a strip, or by several strips when there are few rows.
 Order of sums: a group's is exact. Then, in fp32, the bias and the groups from first to last, each with its
-product of offsets straight after it.
+offset straight after it.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom_kernels.cpu.blocks.activations import GROUP_WORDS, START
-from tokenloom_kernels.cpu.blocks.dots import HAS_SIGNED, HAS_UNSIGNED, add_group, add_quad
-from tokenloom_kernels.cpu.blocks.expanding import LEVELS, OFFSETS, SCALES, expand_codes, expand_scales, sum_weights
-from tokenloom_kernels.cpu.blocks.layout import CHUNK, Recipe
-from tokenloom_kernels.cpu.forms import FORM, TILE_ROWS
+from tokenloom_kernels.cpu.blocks.activations import GROUP_WORDS
+from tokenloom_kernels.cpu.blocks.expanding import expand_codes, expand_scales
+from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe
+from tokenloom_kernels.cpu.blocks.tiles import DIRECT_ROWS, Work, multiply_direct, multiply_expanded
+from tokenloom_kernels.cpu.forms import TILE_ROWS
+from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words
 from tokenloom_kernels.cpu.matmul import PANEL, TASK_ROWS
-from tokenloom_kernels.cpu.memory import Pointer, kernel, pointer, prefetch
-from tokenloom_kernels.cpu.tile import fill_tile
-from tokenloom_kernels.cpu.vector import LANES, load, splat, store
-from typing import NamedTuple
-from tokenloom_kernels.cpu.instruction import Floats, Ints, Bytes, Words
+from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, pointer
+from tokenloom_kernels.cpu.vector import LANES, load, store
 
-import os
-AHEAD = int(os.environ.get("AHEAD", 1))
-SHARE = int(os.environ.get("SHARE", 10))
+STEPS = CHUNK * PANEL // CACHE_LINE  # of prefetching, in one pass over a chunk
 
 
 class BlockLinear(NamedTuple):
@@ -44,104 +41,46 @@ class BlockLinear(NamedTuple):
     recipe: Words
 
 
-class Tile(NamedTuple):
-    """Where a tile's rows of x and of the result begin, for one chunk."""
-
-    quads: Pointer
-    numbers: Pointer  # the scale, offset and start of each group
-    x_stride: int
-    out: Pointer
-    out_stride: int
-
-
-def tile_product(rows: int, signed: bool) -> Callable[..., None]:
-    columns = FORM.tile_columns(rows, PANEL)
-
-    @kernel
-    def product(tile: Tile, scratch: Pointer, groups: int, quads: int, has_offsets: bool, ahead: Pointer, pace: int) -> None:
-        for column in range(0, PANEL, columns):
-            x, numbers, w = tile.quads, tile.numbers, scratch + (LEVELS + column)
-            for group in range(groups):
-                sums = fill_tile(numbers + START, tile.x_stride, rows, columns)
-                for _ in range(quads // 4):
-                    for quad in range(4):
-                        prefetch(ahead)
-                        ahead = ahead + pace
-                        sums = add_quad(sums, x + quad, tile.x_stride, w + quad * PANEL, signed)
-                    x, w = x + 4, w + 4 * PANEL
-                out, scales = tile.out + column, scratch + (SCALES + group * PANEL + column)
-                if has_offsets:
-                    add_group(out, tile.out_stride, sums, numbers, tile.x_stride, scales, scales + (OFFSETS - SCALES), signed)
-                else:
-                    add_group(out, tile.out_stride, sums, numbers, tile.x_stride, scales, None, signed)
-                numbers = numbers + GROUP_WORDS
-
-    return product
-
-
-def any_height(signed: bool) -> Callable[..., None]:
-    product_1, product_2, product_3, product_4, product_5, product_6 = (tile_product(rows, signed) for rows in range(1, TILE_ROWS + 1))
-
-    @kernel
-    def product(height: int, tile: Tile, scratch: Pointer, groups: int, quads: int, has_offsets: bool, ahead: Pointer, pace: int) -> None:
-        if height == 1:
-            product_1(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_1) // PANEL)
-        elif height == 2:
-            product_2(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_2) // PANEL)
-        elif height == 3:
-            product_3(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_3) // PANEL)
-        elif height == 4:
-            product_4(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_4) // PANEL)
-        elif height == 5:
-            product_5(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_5) // PANEL)
-        else:
-            product_6(tile, scratch, groups, quads, has_offsets, ahead, pace * (FORM_6) // PANEL)
-
-    return product
-
-FORM_1, FORM_2, FORM_3, FORM_4, FORM_5, FORM_6 = (FORM.tile_columns(rows, PANEL) for rows in range(1, 7))
-unsigned_product, signed_product = any_height(False), any_height(True)
-
-
-@kernel
-def multiply(recipe: Recipe, height: int, tile: Tile, scratch: Pointer, groups: int, has_offsets: bool, ahead: Pointer, pace: int) -> None:
-    if HAS_UNSIGNED:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant)
-        if not recipe.signed:
-            unsigned_product(height, tile, scratch, groups, recipe.group // 4, has_offsets, ahead, pace)
-    if HAS_SIGNED:  # noqa: SIM102
-        if recipe.signed:
-            signed_product(height, tile, scratch, groups, recipe.group // 4, has_offsets, ahead, pace)
-
-
 @kernel
 def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:
     band, panel = divmod(task, op.panels)
-    bands = (rows + TASK_ROWS - 1) // TASK_ROWS
-    all_tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    bands, all_tiles = (rows + TASK_ROWS - 1) // TASK_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
     first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
+    height, taller = divmod(rows, all_tiles)  # rows are shared out evenly, so the first tiles may have one more
     out = op.out + panel * PANEL
-    for row in range(rows * first // all_tiles, rows * last // all_tiles):
+    for row in range(first * height + min(first, taller), last * height + min(last, taller)):
         for at in range(0, PANEL, LANES):
             store(out + (row * op.out_stride + at), load(op.bias + (panel * PANEL + at)))
-    has_offsets = bool(recipe.has_minimums or recipe.centres_x)
-    panel_bytes = op.inputs * recipe.chunk_bytes // CHUNK
-    lines = recipe.chunk_bytes // 64
-    early = (lines * SHARE // 16 if all_tiles == 1 else 0) * 64 // (CHUNK // 4)
-    late = (recipe.chunk_bytes - early * (CHUNK // 4)) // (last - first)
+
+    panel_bytes, chunk_bytes = op.inputs // recipe.block * recipe.block_bytes, CHUNK // recipe.block * recipe.block_bytes
+    direct = rows <= recipe.t0
+    # So that memory is never idle, the expansion and each tile prefetch a share of a later chunk.
+    scale_steps = CHUNK // (recipe.group << recipe.halved) * PANEL // LANES
+    scale_pace = recipe.t3 * LANES // 16
+    pace = (chunk_bytes - scale_pace * scale_steps + STEPS - 1) // STEPS
+    early_pace = 0 if direct else pace * recipe.t2 // (recipe.t2 + 4 * rows)
+    late_pace = (pace - early_pace + last - first - 1) // (last - first)
+    if not direct:
+        late_pace = min(late_pace, 16)
+        early_pace = max(early_pace, pace - late_pace * (last - first))
+    chunk, x, numbers = op.weights + panel * panel_bytes, op.x, pointer(op.x, np.float32(0)) + op.inputs // 4
+    chunk_words = CHUNK // recipe.group * GROUP_WORDS
     for start in range(0, op.inputs, CHUNK):
-        inputs, at = min(CHUNK, op.inputs - start), start // CHUNK * recipe.chunk_bytes
-        chunk, groups = op.weights + (panel * panel_bytes + at), inputs // recipe.group
-        ahead = chunk + AHEAD * recipe.chunk_bytes
-        if at + AHEAD * recipe.chunk_bytes >= panel_bytes:
+        inputs, ahead = min(CHUNK, op.inputs - start), chunk + recipe.t1 * chunk_bytes
+        if start + recipe.t1 * CHUNK >= op.inputs:  # on to the panel that this thread should get next
             ahead = ahead + (op.threads - 1) * panel_bytes
-        expand_codes(recipe, chunk, inputs, scratch, ahead, early)
-        expand_scales(recipe, chunk, groups, scratch)
-        if recipe.centres_x:
-            sum_weights(recipe, scratch, groups)
-        ahead = ahead + early * (CHUNK // 4)
+        expand_scales(recipe, chunk, inputs, scratch, ahead, scale_pace)
+        ahead = ahead + scale_pace * scale_steps
+        if not direct:
+            expand_codes(recipe, chunk, inputs, scratch, ahead, early_pace)
+        ahead = ahead + early_pace * STEPS
         for tile in range(first, last):
-            row = rows * tile // all_tiles
-            height, x = rows * (tile + 1) // all_tiles - row, op.x + row * op.x_stride
-            numbers = pointer(x, np.float32(0)) + (op.inputs // 4 + start // recipe.group * GROUP_WORDS)
-            where = Tile(x + start // 4, numbers, op.x_stride, out + row * op.out_stride, op.out_stride)
-            multiply(recipe, height, where, scratch, groups, has_offsets, ahead + (tile - first) * late, late // (CHUNK // 4) + 1)
+            row = tile * height + min(tile, taller)
+            x_at, out_at = row * op.x_stride, row * op.out_stride
+            work = Work(x + x_at, numbers + x_at, op.x_stride, out + out_at, op.out_stride, chunk, scratch, inputs, ahead, late_pace)
+            if direct:
+                multiply_direct(recipe, work, height + (tile < taller))
+            else:
+                multiply_expanded(recipe, work, height + (tile < taller))
+            ahead = ahead + late_pace * STEPS
+        chunk, x, numbers = chunk + chunk_bytes, x + CHUNK // 4, numbers + chunk_words
