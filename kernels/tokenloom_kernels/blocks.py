@@ -79,7 +79,9 @@ def random_blocks(format: BlockFormat, outputs: int, inputs: int, device: torch.
         shape = (outputs, blocks, length)
         return torch.randint(least, most + 1, shape, generator=generator, device=device, dtype=kind)
 
-    fields = {name: drawn(name, 0, 255) for name in ("low", "high") if name in format.fields}
+    fields: dict[str, Tensor] = {
+        name: drawn(name, 0, 255) for name in ("low", "high") if name in format.fields
+    }
     step = 2 / (max(format.levels) - min(format.levels)) / format.unit
     if format.exponents:
         fields["scales"] = drawn("scales", 124, 126)

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from driving import new_engine, picks_of, random_tokens, request, run
+from gguf_models import tiny_gguf
 from serving import SMOL
 
 MODELS = {
     "smol": (SMOL, torch.bfloat16),
     "int8": ("llama", torch.bfloat16),
+    "int4": ("llama", torch.bfloat16),
+    "gguf": ("llama", torch.float16),
     "gpt2": ("gpt2", torch.float32),
     "smollm3": ("smollm3", torch.bfloat16),
     "windowed": ("qwen3-yarn", torch.bfloat16),
@@ -29,9 +32,11 @@ def requests():
     scope="module",
     params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "smol")) for name in MODELS],
 )
-def engine_with(request, tiny):
+def engine_with(request, tiny, tmp_path_factory):
     model, dtype = MODELS[request.param]
-    quantize = "int8" if request.param == "int8" else "none"
+    if request.param == "gguf":
+        return partial(new_engine, tiny_gguf(tmp_path_factory.mktemp("gguf"), name=model), dtype)
+    quantize = request.param if request.param in ("int8", "int4") else "none"
     return partial(new_engine, model if model == SMOL else tiny(model), dtype, quantize=quantize)
 
 

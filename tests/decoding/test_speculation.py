@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM
 from driving import new_engine, picks_of, random_tokens, request, run
 from serving import CHAT, GPT2, SMOL, user
 from tokenloom import LLM, LoadError, SamplingParams
+from tokenloom.core import build
 from tokenloom.decoding import costs, draft_model, speculator
 from tokenloom.decoding.drafter import Offer
+from tokenloom_kernels.formats import FLOAT, INT8
 
 SETTINGS = [
     {"temperature": 0},
@@ -108,7 +110,8 @@ def test_real_drafters_change_nothing_even_when_preempted(tiny, replies, monkeyp
     assert sum(engine.speculator.acceptance["model" if draft else "lookup"].drafted) > 20
 
 
-def test_a_draft_that_is_the_target_is_always_right_whoever_had_its_blocks_before(tiny, replies):
+def test_a_draft_that_is_the_target_is_always_right_whoever_had_its_blocks_before(tiny, replies, monkeypatch):
+    monkeypatch.setattr(build, "DRAFT_QUANTIZE", "none")
     engine = new_engine(
         tiny("llama"), speculate=4, draft=tiny("llama"), kv_cache_tokens=256, max_step_tokens=24
     )
@@ -116,6 +119,12 @@ def test_a_draft_that_is_the_target_is_always_right_whoever_had_its_blocks_befor
     for asked in [*replies, *replies]:
         for _, outcome in run(engine, replace(asked), replace(asked, seed=1)):
             assert outcome.accepted == outcome.drafted > 20
+
+
+def test_a_draft_is_rounded_though_its_target_is_not(tiny):
+    engine = new_engine(tiny("llama"), draft=tiny("llama"))
+    target, draft = (runner.decoder for runner in (engine.runner, engine.speculator.model.runner))
+    assert (target.layers[0].mlp.up.format, draft.layers[0].mlp.up.format) == (FLOAT, INT8)
 
 
 def test_the_draft_reads_nothing_before_the_first_token(tiny, monkeypatch):

@@ -17,7 +17,7 @@ from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.synthetic import spec_of
 
 # Everything else in the interface is an operation, so a new one is tested here without being listed.
-NOT_OPERATIONS = {"pack", "unpack", "block_elements", "new_pool", "describe"}
+NOT_OPERATIONS = {"pack", "pack_blocks", "unpack", "block_elements", "new_pool", "describe"}
 OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS | {"logits"})
 
 
@@ -70,7 +70,9 @@ def test_the_doctor_passes_in_other_dtypes_too(dtype):
 def test_the_doctor_passes_every_check_here_and_reports_a_broken_kernel(monkeypatch):
     status, verdicts = doctor()
     assert (status, set(verdicts.values())) == (0, {"ok"})
-    assert verdicts.keys() == {*OPERATIONS, "int8_embed", "int8_linear", "int8_logits", "recorded steps"}
+    formats = ("int8", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL")
+    products = {f"{format}_{name}" for format in formats for name in ("embed", "linear", "logits")}
+    assert verdicts.keys() == {*OPERATIONS, *products, "recorded steps"}
 
     right = CpuKernels.score
     monkeypatch.setattr(CpuKernels, "score", lambda *given: spoilt(right(*given)))

@@ -224,7 +224,7 @@ def test_another_key_sees_none_of_the_blocks_or_batches(gpt2):
     assert (set(other["blocks"]), other["batches"]) == ({"f"}, [])
 
 
-@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
 def test_the_lens_reads_packed_weights_with_rotary_positions_and_windows(tiny, quantize):
     service, ids = (
         Service(tiny("qwen3-yarn"), Options(device="cpu", quantize=quantize, dtype="bf16")),

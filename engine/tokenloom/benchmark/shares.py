@@ -33,6 +33,8 @@ class Ceilings:
 def measure_ceilings(weights: Weights, stored: torch.dtype, options: Options) -> Ceilings:
     spec, device, formats = weights.spec, choose_device(options), choose_formats(weights, options.quantize)
     head = "embed" if spec.tied_head else "head"
-    multiplied = {name: parts for name, parts in formats.items() if name == head or name.startswith("layers.")}
+    multiplied = {
+        name: parts for name, parts in formats.items() if name == head or name.startswith("layers.")
+    }
     read = weight_bytes(spec, multiplied, choose_dtype(options, device, stored))
     return Ceilings(measure_peaks(device, options.threads), read, 2 * spec.weight_count("layers."))

@@ -16,7 +16,8 @@ from tokenloom.options import Options
 def doctor(
     options: Options,
     model: Annotated[
-        str | None, flag("model", "Check at this model's widths and in its formats, in place of three small ones.")
+        str | None,
+        flag("model", "Check at this model's widths and in its formats, in place of three small ones."),
     ] = None,
 ) -> None:
     """Show the device and kernels in use, and check each kernel against its reference."""

@@ -36,7 +36,9 @@ def check_weights_fit(size: int, free: int, cuda: bool) -> None:
     if size >= free:
         raise LoadError(
             f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
-            "Choose a smaller model, a 4-bit GGUF file or --quantize int4, or close other programs." + ON_CUDA * cuda
+            "Choose a smaller model, a 4-bit GGUF file or --quantize int4, or close other programs."
+            + ON_CUDA
+            * cuda
         )
 
 

@@ -74,7 +74,7 @@ def is_late(piece: Piece, layers: int) -> bool:
 
 
 def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
-    """It has 6-bit codes for the head, and for the values and `down` in the outer eighths and every third layer.
+    """It has 6-bit codes for the head, and for the values and `down` of about half of the layers.
 
     Where a width doesn't suit its blocks of 256, it takes 5 bits in place of 4, and 8 in place of 6.
     """

@@ -11,7 +11,9 @@ from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_weights.spec import ModelSpec, Part, Weights
 
 Formats = Mapping[str, Sequence[Part]]  # by the name of a matrix
-Wanted = Mapping[str, Sequence[tuple[WeightFormat, range]]]  # for a matrix that is to be rounded: its outputs' formats
+Wanted = Mapping[
+    str, Sequence[tuple[WeightFormat, range]]
+]  # for a matrix that is to be rounded: its outputs' formats
 
 OUTLIER = 4  # times a norm's median gain
 

@@ -27,7 +27,10 @@ I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Pointer = Any
 
 # For functions that only other kernels call: no Python wrapper, no reference counts, no checks.
-kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+KERNEL_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+kernel = njit(**KERNEL_OPTIONS)
+# Numba optimises a kernel again inside each kernel above it, which is slow. These add no such level.
+inlined = njit(inline="always", **KERNEL_OPTIONS)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -12,9 +12,10 @@ from tokenloom_kernels.cpu.forms import FEATURES, choose_form
 
 pytestmark = pytest.mark.slow
 
-OPERATIONS = Path(__file__).with_name("test_operations.py")
+KERNEL_TESTS = [Path(__file__).with_name(name) for name in ("test_operations.py", "test_blocks.py")]
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
+HASWELL = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+ssse3,+avx,+avx2,+fma,+f16c"}
 
 
 def python(*arguments, **environment):
@@ -43,13 +44,15 @@ def test_the_form_follows_the_processors_features(features, name):
     "form", sorted({"avx512-bf16", "avx512", "avx2", "neon"} - {choose_form(FEATURES).name})
 )
 def test_another_form_passes_the_kernel_tests(form):
-    python("-m", "pytest", "-q", OPERATIONS, "-k", "bf16", TOKENLOOM_CPU_FORM=form)
+    # Most processors with AVX2 have no VNNI, and multiply bytes in another way.
+    processor = HASWELL if form == "avx2" and "avx2" in FEATURES else {}
+    python("-m", "pytest", "-q", *KERNEL_TESTS, "-k", "bf16", TOKENLOOM_CPU_FORM=form, **processor)
 
 
 @x86_only
 def test_the_oldest_x86_processor_passes_the_kernel_tests():
     python(
-        "-m", "pytest", "-q", OPERATIONS, "-k", "fp16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2"
+        "-m", "pytest", "-q", *KERNEL_TESTS, "-k", "fp16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2"
     )
 
 
@@ -75,3 +78,24 @@ def test_the_pair_product_compiles_to_its_instruction_with_the_tile_in_registers
     assembly = python("-c", TILE_ASSEMBLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=ZEN_4).splitlines()
     assert sum("vdpbf16ps" in line and "zmm" in line for line in assembly) >= 24
     assert not [line for line in assembly if "zmm" in line and "(%rsp)" in line]
+
+
+ARM_ASSEMBLY = """
+from llvmlite import binding, ir
+from tokenloom_kernels.cpu.blocks.codes import look_up
+from tokenloom_kernels.cpu.blocks.dots import BYTES, WORDS, dot_signed
+
+module = ir.Module()
+function = ir.Function(module, ir.FunctionType(WORDS, [BYTES.as_pointer(), BYTES, BYTES, WORDS]), "quad")
+builder, (table, codes, x, sums) = ir.IRBuilder(function.append_basic_block()), function.args
+builder.ret(dot_signed(builder, x, look_up(builder, table, codes), sums))
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+arm = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+neon,+dotprod")
+print(arm.emit_assembly(binding.parse_assembly(str(module))))
+"""
+
+
+def test_the_block_product_compiles_to_arms_own_instructions():
+    assembly = python("-c", ARM_ASSEMBLY, TOKENLOOM_CPU_FORM="neon", NUMBA_CPU_FEATURES="+neon,+dotprod")
+    assert {"tbl", "sdot"} <= set(assembly.split())

@@ -42,4 +42,6 @@ def round_row(recipe: Recipe, x: Pointer, inputs: int, out: Pointer) -> None:
         first_pairs, second_pairs = sum_pairs(total)
         own[TOTAL] = own[SCALE] * (first_pairs + second_pairs)
         own[SCALE] += np.float32(0) * own[TOTAL]  # so that a NaN reaches the result
-        pointer(own, np.int32(0))[START] = start_of_sums(recipe.zero, np.int64(first_pairs), np.int64(second_pairs))
+        pointer(own, np.int32(0))[START] = start_of_sums(
+            recipe.zero, np.int64(first_pairs), np.int64(second_pairs)
+        )

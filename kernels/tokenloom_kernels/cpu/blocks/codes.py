@@ -1,33 +1,35 @@
 """Reads a quad of codes, in any format, as vectors with a byte for each weight.
 
-It takes a shift and a mask, and then a second plane or a look into a table if the format has one.
+It takes a mask and a shift, and then a second plane or a look into a table if the format has one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tokenloom_kernels.cpu.blocks.dots import BITS, BYTES, HAS_SIGNED
+from tokenloom_kernels.cpu.blocks.dots import BITS, BYTES
 from tokenloom_kernels.cpu.blocks.recipe import (
-    HIGH_AT,
-    HIGH_SHIFT,
+    AT,
+    EVERY_BYTE,
     LOOKED_UP,
-    LOW_AT,
-    LOW_SHIFT,
+    MASK,
+    NIBBLES,
+    PLANE_PLACES,
     QUAD_PLACES,
+    SHIFT,
     TABLE,
     TWO_PLANES,
     WHOLE_BYTES,
     Recipe,
 )
 from tokenloom_kernels.cpu.forms import FEATURES
-from tokenloom_kernels.cpu.memory import I32, I64, call
+from tokenloom_kernels.cpu.memory import I8, I32, I64, call
 from tokenloom_kernels.cpu.tile import TileType, gathered
 from tokenloom_kernels.cpu.vector import FLOATS, LANES, WORDS, broadcast, filled, read_lanes
 
-EVERY_BYTE = 0x01010101
 # Instructions that look each byte up in a table of 16, by the register's width and what they need.
 LOOKUPS = {
     (512, "avx512bw"): "llvm.x86.avx512.pshuf.b.512",
@@ -38,8 +40,8 @@ LOOKUPS = {
 LOOKUP = next((name for (bits, needs), name in LOOKUPS.items() if bits == BITS and needs in FEATURES), None)
 
 
-def in_every_byte(builder: Any, number: Any) -> Any:
-    return broadcast(builder, builder.mul(builder.trunc(number, I32), I32(EVERY_BYTE)))
+def in_every_byte(builder: Any, byte: Any) -> Any:
+    return builder.bitcast(broadcast(builder, builder.mul(builder.zext(byte, I32), I32(EVERY_BYTE))), BYTES)
 
 
 def look_up(builder: Any, table_at: Any, codes: Any) -> Any:
@@ -47,22 +49,19 @@ def look_up(builder: Any, table_at: Any, codes: Any) -> Any:
         table = builder.load(builder.bitcast(table_at, ir.VectorType(I32, 4).as_pointer()), align=4)
         repeated = builder.shuffle_vector(table, table, ir.Constant(WORDS, [at % 4 for at in range(LANES)]))
         return call(builder, LOOKUP, BYTES, builder.bitcast(repeated, BYTES), codes)
-    # Without one, the sixteen entries are halved four times, by each bit of the code in turn.
-    entries = builder.bitcast(table_at, BYTES.element.as_pointer())
-    choices = [
-        builder.bitcast(in_every_byte(builder, builder.zext(builder.load(builder.gep(entries, [I64(at)])), I64)), BYTES)
-        for at in range(16)
-    ]
-    for bit in (1, 2, 4, 8):
-        is_set = builder.icmp_unsigned("!=", builder.and_(codes, filled(BYTES, bit)), filled(BYTES, 0))
-        choices = [builder.select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
-    return choices[0]
+    entries, found = builder.bitcast(table_at, I8.as_pointer()), codes
+    for at in map(I32, range(BYTES.count)):
+        entry = builder.load(builder.gep(entries, [builder.extract_element(codes, at)]))
+        found = builder.insert_element(found, entry, at)
+    return found
 
 
 @intrinsic(prefer_literal=True)
-def read_quad(typing: Any, recipe: Any, codes: Any, quad: Any, columns: Any, reading: Any) -> Any:
-    """A tile of one row. `codes` is a chunk, moved on to the first column. The last two are constants."""
-    if not isinstance(columns, types.IntegerLiteral) or not isinstance(reading, types.IntegerLiteral):
+def read_quad(
+    typing: Any, recipe: Any, codes: Any, quad: Any, columns: Any, reading: Any, signed: Any
+) -> Any:
+    """A tile of one row. `codes` is a chunk, moved on to the first column. The last three are constants."""
+    if not all(isinstance(each, types.Literal) for each in (columns, reading, signed)):
         return None
     tile, way = TileType(1, columns.literal_value // LANES), reading.literal_value
 
@@ -70,27 +69,30 @@ def read_quad(typing: Any, recipe: Any, codes: Any, quad: Any, columns: Any, rea
         recipe = Recipe(*(builder.extract_value(values[0], at) for at in range(len(Recipe._fields))))
         places = builder.gep(recipe.places, [builder.mul(values[2], I64(QUAD_PLACES))])
 
-        def place(index: int) -> Any:
-            return builder.load(builder.gep(places, [I64(index)]))
+        def plane_reader(plane: int) -> Callable[[int], Any]:
+            own = builder.gep(places, [I64(plane * PLANE_PLACES)])
+            at, mask, shift = (builder.load(builder.gep(own, [I64(word)])) for word in (AT, MASK, SHIFT))
+            start = builder.bitcast(builder.gep(values[1], [at]), I32.as_pointer())
+            mask, shift = broadcast(builder, mask), broadcast(builder, shift)
 
-        def plane(at: int) -> list[Any]:
-            start = builder.bitcast(builder.gep(values[1], [place(at)]), I32.as_pointer())
-            return [read_lanes(builder, builder.gep(start, [I64(LANES * each)])) for each in range(tile.vectors)]
+            def read(vector: int) -> Any:
+                """The mask comes before the shift, since x86 can load and mask in one instruction."""
+                words = read_lanes(builder, builder.gep(start, [I64(vector * LANES)]))
+                return words if way == WHOLE_BYTES else builder.lshr(builder.and_(words, mask), shift)
 
-        def bits(at: int, shift: int, mask: Any) -> list[Any]:
-            by, masks = broadcast(builder, place(shift)), in_every_byte(builder, mask)
-            return [builder.and_(builder.lshr(words, by), masks) for words in plane(at)]
+            return read
 
-        found = plane(LOW_AT) if way == WHOLE_BYTES else bits(LOW_AT, LOW_SHIFT, I64(15))
-        if way == TWO_PLANES:
-            high = (builder.shl(words, filled(WORDS, 4)) for words in bits(HIGH_AT, HIGH_SHIFT, recipe.high_mask))
-            found = list(map(builder.or_, found, high))
-        found = [builder.bitcast(words, BYTES) for words in found]
-        if way == LOOKED_UP:
-            found = [look_up(builder, builder.gep(recipe.places, [I64(TABLE)]), each) for each in found]
-        elif way in (TWO_PLANES, WHOLE_BYTES) and HAS_SIGNED:
-            addend = builder.bitcast(in_every_byte(builder, recipe.addend), BYTES)
-            found = [builder.add(each, addend) for each in found]
-        return gathered(builder, [builder.bitcast(each, FLOATS) for each in found])
+        low, high, vectors = plane_reader(0), plane_reader(1), []
+        for vector in range(tile.vectors):
+            found = low(vector)
+            if way == TWO_PLANES:
+                found = builder.or_(found, builder.shl(high(vector), filled(WORDS, 4)))
+            found = builder.bitcast(found, BYTES)
+            if way == LOOKED_UP:
+                found = look_up(builder, builder.gep(recipe.places, [I64(TABLE)]), found)
+            elif way != NIBBLES and signed.literal_value:
+                found = builder.add(found, in_every_byte(builder, builder.trunc(recipe.addend, I8)))
+            vectors.append(builder.bitcast(found, FLOATS))
+        return gathered(builder, vectors)
 
-    return tile(recipe, codes, types.int64, columns, reading), emit
+    return tile(recipe, codes, types.int64, columns, reading, signed), emit

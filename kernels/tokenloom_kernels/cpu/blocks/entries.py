@@ -1,4 +1,4 @@
-"""The instructions for block formats. They are compiled apart from the rest, and only when a model needs them.
+"""The instructions for block formats. They are compiled apart from the rest, when a model needs them.
 
 Each starts with the address of its own kernel, which `program.py` calls with the instruction's words, its
 rows, a task's number and the thread's scratch memory.
@@ -16,12 +16,12 @@ from torch import Tensor
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cpu.assembler import Assembler
 from tokenloom_kernels.cpu.blocks.activations import round_row, row_words
-from tokenloom_kernels.cpu.blocks.expanding import expand_codes, expand_scales, pick_row
+from tokenloom_kernels.cpu.blocks.expanding import expand_scales, expansion, pick_row
+from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear_for
 from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe, recipe_for
-from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words, decode, encode
 from tokenloom_kernels.cpu.matmul import PANEL
-from tokenloom_kernels.cpu.memory import Pointer, pointer
+from tokenloom_kernels.cpu.memory import Pointer
 from tokenloom_kernels.cpu.program import APART_SIGNATURE, TASK_ROWS, sources_digest
 from tokenloom_kernels.operands import Matrix
 
@@ -48,30 +48,42 @@ class BlockEmbed(NamedTuple):
     recipe: Words
 
 
-class Entries(NamedTuple):
-    round_rows: Any
-    product: Any
-    embed: Any
+compile_apart = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
+SOURCES = sources_digest(*Path(__file__).parent.glob("*.py"))
+# Numba keys its cache on a closure's values, which must be plain. So the kernels stay out of the closures.
+linear_unsigned, linear_signed = linear_for(signed=False), linear_for(signed=True)
+expand_unsigned, expand_signed = expansion(signed=False), expansion(signed=True)
 
 
 @cache
-def compiled() -> Entries:
-    sources = sources_digest(*Path(__file__).parent.glob("*.py"))
-    entry = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
-
+def rounding_kernel(sources: str = SOURCES) -> Any:
     def round_rows(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
-        _ = sources  # as in `program.py`
+        _ = sources
         op = decode(RoundRows, words, 0)
         recipe = decode(Recipe, op.recipe, 0)
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             round_row(recipe, op.x + row * op.x_stride, op.inputs, op.out + row * op.out_stride)
 
+    return compile_apart(round_rows)
+
+
+@cache
+def product_kernel(signed: bool, sources: str = SOURCES) -> Any:
     def product(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
         _ = sources
         op = decode(BlockLinear, words, 0)
-        linear(op, decode(Recipe, op.recipe, 0), rows, task, scratch)
+        if signed:
+            linear_signed(op, decode(Recipe, op.recipe, 0), rows, task, scratch)
+        else:
+            linear_unsigned(op, decode(Recipe, op.recipe, 0), rows, task, scratch)
 
-    def embed(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
+    return compile_apart(product)
+
+
+@cache
+def embedding_kernel(signed: bool, sources: str = SOURCES) -> Any:
+    def embed_rows(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
+        """It expands the whole panel for one row of it, which is little beside the rest of a token's work."""
         _ = sources
         op = decode(BlockEmbed, words, 0)
         recipe = decode(Recipe, op.recipe, 0)
@@ -79,12 +91,15 @@ def compiled() -> Entries:
             panel, column = divmod(np.int64(op.ids[row]), PANEL)
             for start in range(0, op.inputs, CHUNK):
                 chunk = op.table + (panel * op.inputs + start) // recipe.block * recipe.block_bytes
-                inputs = min(CHUNK, op.inputs - start)
-                expand_codes(recipe, chunk, inputs, scratch, chunk, np.int64(0))
-                expand_scales(recipe, chunk, inputs, scratch, chunk, np.int64(0))
+                inputs, still = min(CHUNK, op.inputs - start), np.int64(0)
+                expand_scales(recipe, chunk, inputs, scratch, chunk, still)
+                if signed:
+                    expand_signed(recipe, chunk, inputs, scratch, chunk, still)
+                else:
+                    expand_unsigned(recipe, chunk, inputs, scratch, chunk, still)
                 pick_row(recipe, scratch, column, inputs, op.out + (row * op.out_stride + start))
 
-    return Entries(entry(round_rows), entry(product), entry(embed))
+    return compile_apart(embed_rows)
 
 
 @cache
@@ -93,19 +108,23 @@ def recipe_words(format: BlockFormat) -> Tensor:
 
 
 def embed(table: Matrix, ids: Tensor, out: Tensor) -> BlockEmbed:
-    kernel, recipe = compiled().embed.address, recipe_words(table.format)
+    assert isinstance(table.format, BlockFormat)
+    kernel, recipe = embedding_kernel(recipe_for(table.format).signed).address, recipe_words(table.format)
     return BlockEmbed(kernel, 0, table.data, table.inputs, ids, out, out.stride(0), recipe)
 
 
 def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     assert isinstance(matrix.format, BlockFormat)
-    kernels, recipe = compiled(), recipe_words(matrix.format)
-    rounded = assembler.output(x, row_words(matrix.inputs, recipe_for(matrix.format).group))
+    recipe, words = recipe_for(matrix.format), recipe_words(matrix.format)
+    rounded = assembler.output(x, row_words(matrix.inputs, recipe.group))
     stride = rounded.stride(0)
-    assembler.issue(RoundRows(kernels.round_rows.address, 0, x, x.stride(0), matrix.inputs, rounded, stride, recipe), rounded)
+    assembler.issue(
+        RoundRows(rounding_kernel().address, 0, x, x.stride(0), matrix.inputs, rounded, stride, words),
+        rounded,
+    )
     out = assembler.output(x, matrix.outputs)
     arguments = BlockLinear(
-        kernel=kernels.product.address,
+        kernel=product_kernel(recipe.signed).address,
         panels=len(matrix.data),
         x=rounded,
         x_stride=stride,
@@ -115,6 +134,6 @@ def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
         out=out,
         out_stride=out.stride(0),
         threads=assembler.team.threads,
-        recipe=recipe,
+        recipe=words,
     )
     return assembler.issue(arguments, out)

@@ -13,7 +13,15 @@ import numpy as np
 
 from tokenloom_kernels.block_formats import PLAIN_BLOCK
 from tokenloom_kernels.cpu.blocks.codes import read_quad
-from tokenloom_kernels.cpu.blocks.recipe import CHUNK, FINE_GROUP, LOOKED_UP, NIBBLES, TWO_PLANES, Recipe
+from tokenloom_kernels.cpu.blocks.recipe import (
+    CHUNK,
+    FINE_GROUP,
+    LOOKED_UP,
+    NIBBLES,
+    TWO_PLANES,
+    WHOLE_BYTES,
+    Recipe,
+)
 from tokenloom_kernels.cpu.matmul import PANEL
 from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, pointer, prefetch
 from tokenloom_kernels.cpu.tile import store_tile
@@ -29,36 +37,30 @@ LANES_A_LINE = CACHE_LINE // 4
 
 @kernel
 def prefetch_for(columns: int, ahead: Pointer, pace: int) -> Pointer:
-    """Asks for a line of weights for each line of levels that a quad has, and moves `pace` bytes on each time."""
+    """Prefetches once for each cache line that a quad's levels fill, moving on by `pace` bytes each time."""
     for _ in range(0, columns, LANES_A_LINE):
         prefetch(ahead)
         ahead = ahead + pace
     return ahead
 
 
-def expansion(reading: int) -> Callable[..., None]:
+def expansion(signed: bool) -> Callable[..., None]:
     @kernel
-    def expand(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
+    def expand_codes(
+        recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int
+    ) -> None:
         for quad in range(inputs // 4):
-            ahead = prefetch_for(PANEL, ahead, pace)
-            store_tile(scratch + (LEVELS + quad * PANEL), 0, read_quad(recipe, chunk, quad, PANEL, reading))
+            ahead, out = prefetch_for(PANEL, ahead, pace), scratch + (LEVELS + quad * PANEL)
+            if recipe.reading == NIBBLES:
+                store_tile(out, 0, read_quad(recipe, chunk, quad, PANEL, NIBBLES, signed))
+            elif recipe.reading == LOOKED_UP:
+                store_tile(out, 0, read_quad(recipe, chunk, quad, PANEL, LOOKED_UP, signed))
+            elif recipe.reading == TWO_PLANES:
+                store_tile(out, 0, read_quad(recipe, chunk, quad, PANEL, TWO_PLANES, signed))
+            else:
+                store_tile(out, 0, read_quad(recipe, chunk, quad, PANEL, WHOLE_BYTES, signed))
 
-    return expand
-
-
-expand_nibbles, expand_looked_up, expand_two_planes, expand_whole_bytes = map(expansion, range(4))
-
-
-@kernel
-def expand_codes(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
-    if recipe.reading == NIBBLES:
-        expand_nibbles(recipe, chunk, inputs, scratch, ahead, pace)
-    elif recipe.reading == LOOKED_UP:
-        expand_looked_up(recipe, chunk, inputs, scratch, ahead, pace)
-    elif recipe.reading == TWO_PLANES:
-        expand_two_planes(recipe, chunk, inputs, scratch, ahead, pace)
-    else:
-        expand_whole_bytes(recipe, chunk, inputs, scratch, ahead, pace)
+    return expand_codes
 
 
 @kernel
@@ -77,7 +79,10 @@ def expand_nested_scales(recipe: Recipe, block: Pointer, scratch: Pointer, ahead
             block_offset = 0.0 - load_halves(block + recipe.minimums_at, column)
             for at in range(column, count, PANEL):
                 ahead = prefetch_for(LANES, ahead, pace)
-                scale, offset = block_scale * load_bytes(subscales + at), block_offset * load_bytes(subminimums + at)
+                scale, offset = (
+                    block_scale * load_bytes(subscales + at),
+                    block_offset * load_bytes(subminimums + at),
+                )
                 store(scratch + (SCALES + at), scale)
                 store(scratch + (OFFSETS + at), fma(scale, recipe.middle, offset))
         else:
@@ -87,7 +92,9 @@ def expand_nested_scales(recipe: Recipe, block: Pointer, scratch: Pointer, ahead
 
 
 @kernel
-def expand_plain_scales(recipe: Recipe, block: Pointer, out: Pointer, count: int, ahead: Pointer, pace: int) -> Pointer:
+def expand_plain_scales(
+    recipe: Recipe, block: Pointer, out: Pointer, count: int, ahead: Pointer, pace: int
+) -> Pointer:
     scales, minimums = block + recipe.scales_at, block + recipe.minimums_at
     for at in range(0, count, LANES):
         ahead = prefetch_for(LANES, ahead, pace)
@@ -102,14 +109,18 @@ def expand_plain_scales(recipe: Recipe, block: Pointer, out: Pointer, count: int
 
 
 @kernel
-def expand_scales(recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int) -> None:
+def expand_scales(
+    recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int
+) -> None:
     """A format without minimums has no offsets either."""
     if recipe.nested:
         expand_nested_scales(recipe, chunk, scratch, ahead, pace)
     else:
         count = PANEL if recipe.halved else 2 * PANEL
         for block in range(inputs // PLAIN_BLOCK):
-            ahead = expand_plain_scales(recipe, chunk + block * recipe.block_bytes, scratch + block * count, count, ahead, pace)
+            ahead = expand_plain_scales(
+                recipe, chunk + block * recipe.block_bytes, scratch + block * count, count, ahead, pace
+            )
 
 
 @kernel

@@ -1,30 +1,34 @@
 """y = x W^T + b for every block format, in one kernel.
 
 x is rounded to bytes (`activations.py`). A task then takes a panel of W (`layout.py`) a chunk at a time. It
-follows the format's recipe (`recipe.py`) to turn codes into bytes (`codes.py`, `expanding.py`), and runs tiles
-of rows over them (`tiles.py`, `dots.py`). So the tiles know no format, and unpacking is paid once however many
-rows there are.
+follows the format's recipe (`recipe.py`) to turn codes into bytes (`codes.py`, `expanding.py`), and runs
+tiles of rows over them (`tiles.py`, `dots.py`). So no tile is written for a format, and with many rows the
+unpacking is paid only once.
 
 Tile: up to TILE_ROWS rows by a strip, or by several strips when there are few rows.
 Order of sums: a group's is exact. Then, in fp32, the bias and the groups from first to last, each with its
 offset straight after it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenloom_kernels.cpu.blocks.activations import GROUP_WORDS
-from tokenloom_kernels.cpu.blocks.expanding import expand_codes, expand_scales
+from tokenloom_kernels.cpu.blocks.expanding import expand_scales, expansion
 from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe
-from tokenloom_kernels.cpu.blocks.tiles import DIRECT_ROWS, Work, multiply_direct, multiply_expanded
+from tokenloom_kernels.cpu.blocks.tiles import QUADS, Work, any_height
 from tokenloom_kernels.cpu.forms import TILE_ROWS
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words
 from tokenloom_kernels.cpu.matmul import PANEL, TASK_ROWS
-from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, pointer
+from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, inlined, kernel, pointer
 from tokenloom_kernels.cpu.vector import LANES, load, store
 
 STEPS = CHUNK * PANEL // CACHE_LINE  # of prefetching, in one pass over a chunk
+LOOKAHEAD = 2  # chunks
+SCALE_PACE = 3 * LANES  # bytes prefetched for each vector of scales
+EXPANDING_ROWS = 5  # expanding a chunk takes about as long as multiplying so many rows by it
 
 
 class BlockLinear(NamedTuple):
@@ -41,46 +45,77 @@ class BlockLinear(NamedTuple):
     recipe: Words
 
 
-@kernel
-def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:
-    band, panel = divmod(task, op.panels)
-    bands, all_tiles = (rows + TASK_ROWS - 1) // TASK_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
-    first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
-    height, taller = divmod(rows, all_tiles)  # rows are shared out evenly, so the first tiles may have one more
-    out = op.out + panel * PANEL
-    for row in range(first * height + min(first, taller), last * height + min(last, taller)):
-        for at in range(0, PANEL, LANES):
-            store(out + (row * op.out_stride + at), load(op.bias + (panel * PANEL + at)))
+class Paces(NamedTuple):
+    """Bytes prefetched in each step of two stages. With the stage for the scales, they fetch one chunk."""
 
-    panel_bytes, chunk_bytes = op.inputs // recipe.block * recipe.block_bytes, CHUNK // recipe.block * recipe.block_bytes
-    direct = rows <= recipe.t0
-    # So that memory is never idle, the expansion and each tile prefetch a share of a later chunk.
+    codes: int
+    tiles: int
+    scale_steps: int
+
+
+@kernel
+def paces_for(recipe: Recipe, chunk_bytes: int, rows: int, tiles: int) -> Paces:
+    """Each stage's share follows the time that it takes, so that memory is never idle."""
     scale_steps = CHUNK // (recipe.group << recipe.halved) * PANEL // LANES
-    scale_pace = recipe.t3 * LANES // 16
-    pace = (chunk_bytes - scale_pace * scale_steps + STEPS - 1) // STEPS
-    early_pace = 0 if direct else pace * recipe.t2 // (recipe.t2 + 4 * rows)
-    late_pace = (pace - early_pace + last - first - 1) // (last - first)
-    if not direct:
-        late_pace = min(late_pace, 16)
-        early_pace = max(early_pace, pace - late_pace * (last - first))
-    chunk, x, numbers = op.weights + panel * panel_bytes, op.x, pointer(op.x, np.float32(0)) + op.inputs // 4
-    chunk_words = CHUNK // recipe.group * GROUP_WORDS
-    for start in range(0, op.inputs, CHUNK):
-        inputs, ahead = min(CHUNK, op.inputs - start), chunk + recipe.t1 * chunk_bytes
-        if start + recipe.t1 * CHUNK >= op.inputs:  # on to the panel that this thread should get next
-            ahead = ahead + (op.threads - 1) * panel_bytes
-        expand_scales(recipe, chunk, inputs, scratch, ahead, scale_pace)
-        ahead = ahead + scale_pace * scale_steps
-        if not direct:
-            expand_codes(recipe, chunk, inputs, scratch, ahead, early_pace)
-        ahead = ahead + early_pace * STEPS
-        for tile in range(first, last):
-            row = tile * height + min(tile, taller)
-            x_at, out_at = row * op.x_stride, row * op.out_stride
-            work = Work(x + x_at, numbers + x_at, op.x_stride, out + out_at, op.out_stride, chunk, scratch, inputs, ahead, late_pace)
-            if direct:
-                multiply_direct(recipe, work, height + (tile < taller))
-            else:
-                multiply_expanded(recipe, work, height + (tile < taller))
-            ahead = ahead + late_pace * STEPS
-        chunk, x, numbers = chunk + chunk_bytes, x + CHUNK // 4, numbers + chunk_words
+    pace = (chunk_bytes - SCALE_PACE * scale_steps + STEPS - 1) // STEPS
+    tile_pace = pace
+    if rows > TILE_ROWS:
+        tile_pace = (pace * rows // (rows + EXPANDING_ROWS) + tiles - 1) // tiles
+        tile_pace = min(tile_pace, CACHE_LINE // QUADS)  # such a tile prefetches once for every few quads
+    return Paces(max(pace - tile_pace * tiles, 0), tile_pace, scale_steps)
+
+
+def linear_for(signed: bool) -> Callable[..., None]:
+    expand_codes = expansion(signed)
+    multiply_direct, multiply_expanded = any_height(signed, direct=True), any_height(signed, direct=False)
+
+    @inlined
+    def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:
+        band, panel = divmod(task, op.panels)
+        bands, all_tiles = (rows + TASK_ROWS - 1) // TASK_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
+        first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
+        height, taller = divmod(rows, all_tiles)  # rows are shared evenly: the first few tiles have one more
+        out = op.out + panel * PANEL
+        for row in range(first * height + min(first, taller), last * height + min(last, taller)):
+            for at in range(0, PANEL, LANES):
+                store(out + (row * op.out_stride + at), load(op.bias + (panel * PANEL + at)))
+
+        panel_bytes = op.inputs // recipe.block * recipe.block_bytes
+        chunk_bytes, chunk_words = (
+            CHUNK // recipe.block * recipe.block_bytes,
+            CHUNK // recipe.group * GROUP_WORDS,
+        )
+        paces = paces_for(recipe, chunk_bytes, rows, last - first)
+        chunk, x = op.weights + panel * panel_bytes, op.x
+        numbers = pointer(op.x, np.float32(0)) + op.inputs // 4
+        for start in range(0, op.inputs, CHUNK):
+            inputs, ahead = min(CHUNK, op.inputs - start), chunk + LOOKAHEAD * chunk_bytes
+            if start + LOOKAHEAD * CHUNK >= op.inputs:  # on to the panel that this thread should get next
+                ahead = ahead + (op.threads - 1) * panel_bytes
+            groups = inputs // recipe.group
+            expand_scales(recipe, chunk, inputs, scratch, ahead, np.int64(SCALE_PACE))
+            ahead = ahead + SCALE_PACE * paces.scale_steps
+            if all_tiles > 1:
+                expand_codes(recipe, chunk, inputs, scratch, ahead, paces.codes)
+                ahead = ahead + paces.codes * STEPS
+            for tile in range(first, last):
+                row = tile * height + min(tile, taller)
+                work = Work(
+                    quads=x + row * op.x_stride,
+                    numbers=numbers + row * op.x_stride,
+                    x_stride=op.x_stride,
+                    out=out + row * op.out_stride,
+                    out_stride=op.out_stride,
+                    chunk=chunk,
+                    scratch=scratch,
+                    groups=groups,
+                    ahead=ahead + (tile - first) * paces.tiles * STEPS,
+                    pace=paces.tiles,
+                )
+                if all_tiles > 1:
+                    multiply_expanded(recipe, work, height + (tile < taller))
+                else:
+                    multiply_direct(recipe, work, rows)
+            chunk, x, numbers = chunk + chunk_bytes, x + CHUNK // 4, numbers + chunk_words
+
+    return linear

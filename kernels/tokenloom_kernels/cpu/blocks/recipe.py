@@ -18,8 +18,11 @@ FINE_GROUP = 16  # inputs
 # The ways in which codes become levels.
 NIBBLES, LOOKED_UP, TWO_PLANES, WHOLE_BYTES = range(4)
 
-# A recipe's `places` say where each quad's bits lie in a chunk, and by how much they are shifted.
-LOW_AT, LOW_SHIFT, HIGH_AT, HIGH_SHIFT, QUAD_PLACES = range(5)
+# For each quad, a recipe's `places` have three words about its low plane and three about its high plane:
+# where its bits lie in a chunk, a mask that picks them, and the shift that brings them down.
+AT, MASK, SHIFT, PLANE_PLACES = range(4)
+QUAD_PLACES = 2 * PLANE_PLACES
+EVERY_BYTE = 0x01010101
 TABLE = CHUNK // 4 * QUAD_PLACES  # after those come the levels, as 16 bytes
 
 
@@ -28,8 +31,7 @@ class Recipe(NamedTuple):
 
     places: Ints
     reading: int  # one of the four ways
-    high_mask: int
-    addend: int  # turns a code of more than 4 bits into its byte
+    addend: int  # turns a code of more than 4 bits into a signed byte
     middle: float  # these three are its `Coding`
     zero: int
     signed: bool
@@ -45,10 +47,6 @@ class Recipe(NamedTuple):
     subscales_at: int
     minimums_at: int
     subminimums_at: int
-    t0: int = 6
-    t1: int = 2
-    t2: int = 20
-    t3: int = 48
 
 
 @cache  # which also keeps `places` alive for the instructions that point at it
@@ -57,21 +55,23 @@ def recipe_for(format: BlockFormat) -> Recipe:
     group = format.group if format.nested else FINE_GROUP
     (starts, block_bytes), coding = field_starts(format), coding_of(format, group)
 
-    def place(name: str, plane: Plane | None, input: int) -> tuple[int, int]:
-        byte, shift = plane.place(input % format.block) if plane else (0, 0)
-        return input // format.block * block_bytes + starts.get(name, 0) + byte * PANEL, shift
+    def place(name: str, plane: Plane | None, input: int) -> tuple[int, int, int]:
+        if plane is None:
+            return 0, 0, 0
+        byte, shift = plane.place(input % format.block)
+        at = input // format.block * block_bytes + starts[name] + byte * PANEL
+        return at, (2**plane.bits - 1 << shift) * EVERY_BYTE, shift
 
     quads = [place("low", format.low, at) + place("high", format.high, at) for at in range(0, CHUNK, 4)]
     as_bytes = [(level - coding.middle + coding.zero) % 256 for level in format.levels]
-    table = np.array(as_bytes[:16], np.uint8).view(np.int32)
+    table = np.array(as_bytes[:16], np.uint8).view(np.uint32)
     if len(as_bytes) == 16:
         reading = NIBBLES if as_bytes == list(range(16)) else LOOKED_UP
     else:
         reading = TWO_PLANES if format.high else WHOLE_BYTES
     return Recipe(
-        places=torch.tensor([*np.ravel(quads), *table], dtype=torch.int32),
+        places=torch.tensor([*np.ravel(quads), *table], dtype=torch.uint32),
         reading=reading,
-        high_mask=2**format.high.bits - 1 if format.high else 0,
         addend=as_bytes[0],
         middle=coding.middle,
         zero=coding.zero,
