@@ -30,9 +30,10 @@ test-old-triton: .venv/.test $(OLD_TRITON)
 soak: .venv/.test
 	SOAK_SECONDS=600 $(BIN)/pytest tests/server/test_soak.py --capture no
 
-# Builds llama.cpp, which takes a C++ compiler and a few minutes.
+# Builds llama.cpp, which takes a C++ compiler and a few minutes. MODEL may be a GGUF file.
+# Without the two flags, GCC 12 drops the stores that set up AMX, and llama.cpp crashes on a Xeon that has it.
 bench-peers: .venv/.serve
-	$(INSTALL) '.[peers]'
+	CXXFLAGS="$$($(CXX) --version | grep -q 'Free Software' && echo -fno-tree-dse -fno-dse)" $(INSTALL) '.[peers]'
 	$(BIN)/python bench/peers.py $(MODEL)
 
 # Installs nothing: it uses .venv if there is one, or else the packages that $(PYTHON) has.

@@ -2,7 +2,8 @@
 
 All run in this process, on random token ids with speculation off, and take turns round by round. llama.cpp
 pays nothing for sampling, and each of its figures is the better of flash attention on and off.
-MODEL, which has Llama's shape, races llama.cpp. GPT-2 races transformers.
+If MODEL is a GGUF file, both engines run that file. Otherwise MODEL, which has Llama's shape, races llama.cpp
+in two formats, and GPT-2 races transformers.
 """
 
 import random
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -28,6 +30,9 @@ from tokenloom.request import Request
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.team import usable_cores
 from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
+from tokenloom_weights.gguf_files.naming import GgufFiles
+from tokenloom_weights.locate import locate
+from tokenloom_weights.spec import CheckpointError
 
 ROUNDS, GPT2 = 3, "openai-community/gpt2"
 
@@ -172,6 +177,13 @@ def race(title: str, one_round: Callable[[Generate], dict[str, float]], *runners
     Console().print(table)
 
 
+def race_llama(title: str, own: Generate, file: Path) -> None:
+    model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
+    if not model:
+        sys.exit(f"llama.cpp can't load {file}. Name another model.")
+    race(f"llama.cpp, {title}", full_round, own, llama(model, True), llama(model, False))
+
+
 def main(name: str = DEFAULT_MODEL) -> None:
     print(
         describe_device(torch.device("cpu")),
@@ -180,29 +192,19 @@ def main(name: str = DEFAULT_MODEL) -> None:
     checkpoint, quiet = open_checkpoint(name), llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(quiet, None)
     llama_cpp.llama_backend_init()
-    for options, kind in (
-        (Options(speculate="off"), "BF16"),
-        (Options(speculate="off", quantize="int8"), "Q8_0"),
-    ):
+    plain = Options(speculate="off")
+    if isinstance(found := locate(name), GgufFiles):
+        race_llama(checkpoint.name, ours(checkpoint, plain), found.folder.path(found.files[0]))
+        return
+    for options, kind in ((plain, "BF16"), (replace(plain, quantize="int8"), "Q8_0")):
         with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
             write_gguf(checkpoint, gguf.GGMLQuantizationType[kind], Path(file.name))
-            model = llama_cpp.llama_model_load_from_file(
-                file.name.encode(), llama_cpp.llama_model_default_params()
-            )
-            race(
-                f"llama.cpp, {kind}",
-                full_round,
-                ours(checkpoint, options),
-                llama(model, True),
-                llama(model, False),
-            )
-    race(
-        "transformers, GPT-2 in fp32",
-        short_round,
-        ours(open_checkpoint(GPT2), Options(speculate="off")),
-        transformers(GPT2),
-    )
+            race_llama(kind, ours(checkpoint, options), Path(file.name))
+    race("transformers, GPT-2 in fp32", short_round, ours(open_checkpoint(GPT2), plain), transformers(GPT2))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except CheckpointError as error:
+        sys.exit(str(error))
