@@ -22,7 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 class LLM:
     """A model, loaded and ready. Calls from several threads are batched together.
 
-    `model` is a Hub id or a folder. The options are those of `tokenloom serve`, with underscores.
+    `model` is a Hub id, a folder or a GGUF file. The options are `tokenloom serve`'s, with underscores.
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:

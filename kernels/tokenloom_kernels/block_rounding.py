@@ -57,4 +57,4 @@ def best_scales(groups: Tensor, lowest: int, highest: int) -> Tensor:
         scales = agreement / levels.square_().sum(dim=0).clamp_(min=1)
         fit = scales * agreement
         best, best_fit = torch.where(fit > best_fit, scales, best), torch.maximum(fit, best_fit)
-    return best
+    return best + 0 * (most - least)  # so that a weight which is not finite stays so

@@ -1,5 +1,6 @@
 """`--quantize int4`: what it rounds to, what that takes, and how much it loses."""
 
+import math
 from itertools import pairwise
 
 import gguf
@@ -77,6 +78,14 @@ def test_zeros_and_tiny_weights_stay_so(format):
     restored = rounded(weight, format, CPU).weights()
     assert not restored[0].any() and not restored[1, :32].any() and not restored[2].any()
     assert error_of(restored, weight) < 0.01
+
+
+@pytest.mark.parametrize("format", [INT4, INT6], ids=lambda format: format.name)
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_damaged_weight_is_not_hidden(format, value):
+    weight = torch.ones(2, 256)
+    weight[1, 40] = value
+    assert rounded(weight, format, CPU).weights().isfinite().all(dim=1).tolist() == [True, False]
 
 
 def test_biased_matrices_in_several_parts_decode_as_the_reference_does(tiny):

@@ -17,6 +17,7 @@ FILES = [
     *("m-7b.q5_k_m.GGUF", "m_7b_q6_k-imatrix.gguf", "M-7B-Q2_K.gguf", "M-7B-Q2_K-00001-of-00002.gguf"),
     *("Q8_0/M-00001-of-00002.gguf", "Q8_0/M-00002-of-00002.gguf", "M-7B-Q3_K_S.gguf", "M-3B-Q3_K_S.gguf"),
     *("mmproj-M-7B-F16.gguf", "mmproj-Q4_K_M.gguf", "imatrix.gguf", "plain.gguf", "config.json"),
+    *("._M-7B-Q4_K_M.gguf", "M-7B-IQ3_M_imat.gguf"),
 ]
 LISTING = Folder(REPO, Path(), frozenset(FILES))
 
@@ -31,6 +32,7 @@ LISTING = Folder(REPO, Path(), frozenset(FILES))
         ("Q4_K_XL", "M-7B-UD-Q4_K_XL.gguf"),
         ("Q5_K_M", "m-7b.q5_k_m.GGUF"),
         ("Q6_K", "m_7b_q6_k-imatrix.gguf"),
+        ("IQ3_M", "M-7B-IQ3_M_imat.gguf"),
         ("Q2_K", "M-7B-Q2_K.gguf"),
         ("Q8_0", "Q8_0/M-00001-of-00002.gguf"),
         ("m-3b-q3_k_s", "M-3B-Q3_K_S.gguf"),
@@ -44,7 +46,7 @@ def test_a_tag_picks_its_own_file(tag, file):
 @pytest.mark.parametrize("tag", ["F16", "Q4_XS", "Q4", "imatrix"])
 def test_a_tag_that_no_model_has_is_answered_with_those_that_there_are(tag):
     with pytest.raises(
-        CheckpointError, match=f"has no {tag} file.*BF16, IQ4_XS, Q2_K, .*plain.gguf"
+        CheckpointError, match=f"has no {tag} file.*BF16, IQ3_M, IQ4_XS, Q2_K, .*plain.gguf"
     ) as caught:
         choose(LISTING, tag)
     assert "mmproj" not in str(caught.value)
@@ -85,6 +87,11 @@ def test_any_part_opens_a_split_model_and_every_part_is_in_its_fingerprint(twin,
     assert open_checkpoint(parts[0]).fingerprint != split.fingerprint
 
 
+def test_a_file_takes_no_tag(parts):
+    with pytest.raises(CheckpointError, match="Leave out :Q4_K_M"):
+        open_checkpoint(f"{parts[0]}:Q4_K_M")
+
+
 def test_a_missing_or_renamed_part_is_named(parts):
     renamed = parts[1].rename(parts[1].with_name("blob"))
     with pytest.raises(CheckpointError, match=r"has no tiny-00002-of-00003.gguf.*split into 3"):
@@ -105,6 +112,11 @@ def test_a_tag_downloads_its_files_alone_and_only_once(gguf_hub, parts):
     first = open_checkpoint(f"{REPO}:q8_0")
     assert (first.name, first.block_types) == (f"{REPO}:Q8_0", ("Q8_0",))
     assert open_checkpoint(f"hf.co/{REPO.title()}:Q8_0") == first
+    assert open_checkpoint(f"hf://{REPO}:Q8_0") == first
+    assert (
+        open_checkpoint(f"https://huggingface.co/{REPO}/resolve/main/tiny-Q8_0.gguf?download=true") == first
+    )
+    assert open_checkpoint(f"https://huggingface.co/{REPO}/tree/main") == open_checkpoint(REPO)
     assert open_checkpoint(REPO).name == f"{REPO}:Q4_K_M"
     assert open_checkpoint(f"{REPO}:f32").read("final_norm.weight").shape == (32,)
     assert gguf_hub.downloads == ["tiny-Q8_0.gguf", "tiny-Q4_K_M.gguf", *(f"F32/{p.name}" for p in parts)]

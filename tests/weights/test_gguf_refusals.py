@@ -46,6 +46,8 @@ def sound(twin, tmp_path_factory):
         ({"tokenizer.ggml.tokens": ["a", "a"]}, "different tokens"),
         ({"tokenizer.ggml.token_type": [1]}, "a list of 323 numbers"),
         ({"tokenizer.ggml.merges": [1]}, "a list of texts"),
+        ({".attention.head_count_kv": [2, 2]}, "attention.head_count_kv to [2, 2]"),
+        ({".rope.freq_base": -1.0}, "rope.freq_base to -1.0"),
         ({".expert_count": 8}, "expert_count to 8"),
         ({".rope.dimension_count": 4}, "rope.dimension_count to 4"),
         ({".attention.value_length": 16}, "value_length to 16"),

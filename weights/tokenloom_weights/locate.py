@@ -13,7 +13,12 @@ from tokenloom_weights.gguf_files.naming import GgufFiles, in_folder, parts_of, 
 from tokenloom_weights.hub import open_repository
 from tokenloom_weights.spec import CheckpointError
 
-HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
+# As it is copied from a browser: a repository's page, or a file's.
+HUB_ADDRESS = re.compile(
+    r"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)(?P<name>[^/]+/[^/?]+)"
+    r"(?:/tree/main|/(?:blob|resolve)/main/(?P<file>[^?]+\.gguf))?/?(?:\?.*)?",
+    re.IGNORECASE,
+)
 OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
 
 
@@ -25,6 +30,8 @@ def locate(model: str | os.PathLike[str]) -> Folder | GgufFiles:
     if absolute(given).is_file():
         return locate_file(absolute(given), given)
 
+    if address := HUB_ADDRESS.fullmatch(given):
+        given = ":".join(filter(None, address.groups()))
     place, _, tag = given.rpartition(":") if re.search(r".:[^:/][^:]*$", given) else (given, "", "")
     if tag and absolute(place).is_dir():
         return locate_folder(absolute(place), tag)
@@ -32,9 +39,10 @@ def locate(model: str | os.PathLike[str]) -> Folder | GgufFiles:
         raise CheckpointError(
             f"There is no file {given!r}. Give a GGUF file's path, or a Hub id and a tag: owner/name:Q4_K_M."
         )
-    repo = HUB_ADDRESS.sub("", place)
-    if isinstance(model, str) and is_hub_id(repo) and ("/" in repo or not tag):
-        return open_repository(repo, None if tag.lower() in ("", "latest") else tag)
+    if tag and absolute(place).is_file():
+        raise CheckpointError(f"{place} is one file, so it takes no tag. Leave out :{tag}.")
+    if isinstance(model, str) and is_hub_id(place) and ("/" in place or not tag):
+        return open_repository(place, None if tag.lower() in ("", "latest") else tag)
     if OLLAMA_TAG.fullmatch(given):
         raise CheckpointError(
             f"{given} looks like an Ollama tag. Give the path of its blob, which `ollama show --modelfile "

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from tokenloom_weights.spec import CheckpointError
@@ -19,6 +19,7 @@ class Settings:
 
     values: Mapping[str, Any]
     origin: str  # as messages call it: "config.json of openai-community/gpt2"
+    spellings: Mapping[str, str] = field(default_factory=dict)  # for keys that the file calls otherwise
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -50,7 +51,8 @@ class Settings:
         return float(value)
 
     def section(self, key: str) -> "Settings":
-        return Settings(self.get(key, dict, {}), f"{key} in {self.origin}")
+        origin = f"{self.spellings.get(key, key)} in {self.origin}"
+        return Settings(self.get(key, dict, {}), origin, self.spellings)
 
     def refuse_unless(self, **neutral: object) -> None:
         """Refuses each of these settings unless it is unset or has the value that changes nothing."""
@@ -70,7 +72,8 @@ class Settings:
         return self.values[key] if self.has(key) else default
 
     def _quote(self, key: str) -> str:
+        spelling = self.spellings.get(key, key)
         if key not in self.values:
-            return f"{self.origin} has no {key}"
+            return f"{self.origin} has no {spelling}"
         shown = json.dumps(self.values[key])
-        return f"{self.origin} sets {key} to {shown if len(shown) <= 80 else shown[:77] + '...'}"
+        return f"{self.origin} sets {spelling} to {shown if len(shown) <= 80 else shown[:77] + '...'}"

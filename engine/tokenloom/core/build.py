@@ -23,7 +23,7 @@ from tokenloom.errors import LoadError
 from tokenloom.model.decoder import Decoder
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.pool_memory import PoolMemory
-from tokenloom.model.quantisation import choose_formats, formats_in, weight_bytes
+from tokenloom.model.quantisation import Formats, choose_formats, formats_in, weight_bytes
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.plan import Chunk, RowSampling, Step
@@ -38,7 +38,10 @@ DRAFT_QUANTIZE = "int8"  # a draft only guesses, so rounding it changes no reply
 def build_engine(
     weights: Weights, kernels: Kernels, options: Options, draft: Weights | None = None
 ) -> Engine:
-    models = [weights] if draft is None else [weights, WithVocabulary(draft, weights.spec.vocab_size)]
+    models = [(weights, choose_formats(weights, options.quantize))]
+    if draft is not None:
+        draft = WithVocabulary(draft, weights.spec.vocab_size)
+        models.append((draft, choose_formats(draft, DRAFT_QUANTIZE)))
     try:
         (runner, *draft_runner), sizes = build_runners(models, kernels, options)
     except torch.OutOfMemoryError as error:
@@ -50,8 +53,10 @@ def build_engine(
     cache = build_cache(runner, weights.fingerprint, options)
     sampler, draft_model = Sampler(), None
     if draft is not None:
-        relative_size = draft.spec.weight_count() / weights.spec.weight_count()
-        draft_model = DraftModel(draft_runner[0], cache.pool, sampler, relative_size)
+        target_bytes, draft_bytes = (
+            weight_bytes(each.spec, formats, kernels.dtype) for each, formats in models
+        )
+        draft_model = DraftModel(draft_runner[0], cache.pool, sampler, draft_bytes / target_bytes)
     drafters: list[Drafter] = [] if options.guesses == 0 else [ForcedDrafter(), LookupDrafter()]
     speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs)
     return Engine(
@@ -86,18 +91,18 @@ def probe(runner: Runner) -> bytes:
     return hashlib.sha256(memory.export_block(0, len(tokens))).digest()
 
 
-def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> tuple[list[Runner], Sizes]:
+def build_runners(
+    models: list[tuple[Weights, Formats]], kernels: Kernels, options: Options
+) -> tuple[list[Runner], Sizes]:
     """The first model is the target. Every model has a pool with the same number of blocks."""
-    specs, dtype, cuda = [model.spec for model in models], kernels.dtype, kernels.device.type == "cuda"
-    formatted = [(models[0], choose_formats(models[0], options.quantize))]
-    formatted += [(draft, choose_formats(draft, DRAFT_QUANTIZE)) for draft in models[1:]]
+    specs, dtype, cuda = [model.spec for model, _ in models], kernels.dtype, kernels.device.type == "cuda"
     free = free_memory(kernels.device, options)
-    taken = sum(weight_bytes(model.spec, formats, dtype) for model, formats in formatted)
+    taken = sum(weight_bytes(model.spec, formats, dtype) for model, formats in models)
     check_weights_fit(taken, free, cuda)
     block_bytes = sum(kernels.block_elements(spec.kv_shapes) * dtype.itemsize for spec in specs)
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     if kernels.self_test:
-        for model, formats in formatted:
+        for model, formats in models:
             require_kernels(kernels, model.spec, formats_in(formats))
 
     def runner_for(decoder: Decoder, blocks: int) -> Runner:
@@ -107,7 +112,7 @@ def build_runners(models: list[Weights], kernels: Kernels, options: Options) -> 
     before = reserved_memory(kernels.device)
     decoders = [
         load_decoder(model, kernels, min(sizes.context, model.spec.max_context), formats)
-        for model, formats in formatted
+        for model, formats in models
     ]
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.

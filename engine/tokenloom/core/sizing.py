@@ -36,9 +36,8 @@ def check_weights_fit(size: int, free: int, cuda: bool) -> None:
     if size >= free:
         raise LoadError(
             f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
-            "Choose a smaller model, a 4-bit GGUF file or --quantize int4, or close other programs."
-            + ON_CUDA
-            * cuda
+            "Choose a smaller model or a GGUF file with fewer bits, give --quantize int4 for safetensors, "
+            "or close other programs." + ON_CUDA * cuda
         )
 
 

@@ -11,9 +11,8 @@ from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_weights.spec import ModelSpec, Part, Weights
 
 Formats = Mapping[str, Sequence[Part]]  # by the name of a matrix
-Wanted = Mapping[
-    str, Sequence[tuple[WeightFormat, range]]
-]  # for a matrix that is to be rounded: its outputs' formats
+# For each matrix that is to be rounded, the formats of its outputs.
+Wanted = Mapping[str, Sequence[tuple[WeightFormat, range]]]
 
 OUTLIER = 4  # times a norm's median gain
 

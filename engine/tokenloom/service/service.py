@@ -4,6 +4,7 @@ Only the engine's thread holds the engine. So when that is closed the model's me
 whoever still has a job, a stream or a traceback that leads here.
 """
 
+import logging
 import os
 from functools import partial
 
@@ -29,6 +30,8 @@ from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
 from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
 from tokenloom_weights.spec import CheckpointError
 
+log = logging.getLogger(__name__)
+
 
 class Service:
     def __init__(
@@ -38,6 +41,10 @@ class Service:
         try:
             device = choose_device(options)
             checkpoint = open_checkpoint(model)
+            if checkpoint.block_types and options.quantize != "none":
+                log.warning(
+                    "WARNING: %s is rounded already, and --quantize won't round it again.", checkpoint.name
+                )
             tokenizer = Tokenizer(checkpoint.tokenizer_json)
             renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
             draft = open_checkpoint(options.draft) if options.draft and options.guesses != 0 else None

@@ -114,7 +114,8 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
     spec = SHAPES[model.name]
     weights = RandomFourBitWeights(spec, kernels.device) if model.name == "4-bit" else Ones(spec)
-    (runner,), _ = build.build_runners([weights], kernels, options)
+    formats = build.choose_formats(weights, options.quantize)
+    (runner,), _ = build.build_runners([(weights, formats)], kernels, options)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
     runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT)
     build.working_memory([runner])

@@ -84,7 +84,8 @@ def read_spec(header: Header) -> tuple[GgufForm, ModelSpec]:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "rope_parameters": rope_parameters(own),
     }
-    spec = family.read_spec(Settings(config, origin))
+    spellings = {name: key for key, name in {**form.settings, **ROPE_SETTINGS}.items()}
+    spec = family.read_spec(Settings(config, origin, spellings | {"rope_parameters": "the metadata"}))
     own.refuse_unless(**dict.fromkeys(HEAD_SIZES, spec.layers[0].mixer.head_size))
     layers = tuple(with_biases(layer, form, header, index) for index, layer in enumerate(spec.layers))
     return form, with_attention(replace(spec, layers=layers), window=read_windows(own, len(layers)))

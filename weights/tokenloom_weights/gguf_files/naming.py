@@ -15,7 +15,9 @@ MOST_LISTED = 40
 
 ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 PART_NUMBER = re.compile(r"(?<=-)\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
-TAG = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z\d]+)*(?![A-Z\d])")
+TAG = re.compile(
+    r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_(?!IMAT)[A-Z\d]+)*(?![A-Z\d])"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +37,10 @@ def tag_of(file: str) -> str:
 
 
 def is_model(file: str) -> bool:
-    """Beside the models lie vision projectors, and the statistics that guided the rounding."""
+    """Beside the models lie vision projectors, the statistics that guided the rounding, and macOS's notes."""
     stem = stem_of(file).lower()
-    return (
-        bool(ENDING.search(file)) and "mmproj" not in stem and ("imatrix" not in stem or bool(tag_of(file)))
-    )
+    is_other = "mmproj" in stem or ("imatrix" in stem and not tag_of(file)) or stem.startswith("._")
+    return bool(ENDING.search(file)) and not is_other
 
 
 def models_in(folder: Folder) -> list[str]:

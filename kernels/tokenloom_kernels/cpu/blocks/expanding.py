@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom_kernels.block_formats import PLAIN_BLOCK
+from tokenloom_kernels.cpu.attention import ZEROS
 from tokenloom_kernels.cpu.blocks.codes import read_quad
 from tokenloom_kernels.cpu.blocks.recipe import (
     CHUNK,
@@ -31,6 +32,9 @@ from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, p
 LEVELS = 0  # [quads, PANEL]
 SCALES = LEVELS + CHUNK // 4 * PANEL  # [groups, PANEL]
 OFFSETS = SCALES + CHUNK // FINE_GROUP * PANEL  # [groups, PANEL]
+assert (
+    OFFSETS + CHUNK // FINE_GROUP * PANEL <= ZEROS
+)  # attention sizes that memory, and keeps its end at zero
 
 LANES_A_LINE = CACHE_LINE // 4
 

@@ -61,7 +61,7 @@ def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
                         for step in range(QUADS):
                             w = load_tile(levels + (first + step) * PANEL, 0, 1, columns)
                             sums = add_quad(sums, x + (first + step), stride, w, signed)
-                elif recipe.reading == NIBBLES:
+                elif recipe.reading == NIBBLES:  # each way has its own loop, so that no quad has to choose
                     for quad in range(start, end):
                         ahead = prefetch_for(columns, ahead, work.pace)
                         w = read_quad(recipe, codes, quad, columns, NIBBLES, signed)
