@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.payoff import (
     MARGIN,
@@ -22,6 +23,9 @@ class LinearCosts:
 
     def seconds(self, rows):
         return self.a_pass + self.a_row * np.arange(self.most_rows + 1)[rows]
+
+    def doubt(self, rows):
+        return 0.0
 
 
 def offer(*chances):
@@ -64,6 +68,26 @@ def test_rows_that_cost_the_device_nothing_still_cost_the_host_more_as_the_batch
     one, many = (prices_for(rows, LinearCosts(0.002, most_rows=256)) for rows in (1, 64))
     assert all(0 < price < 0.01 for price in one)
     assert many == pytest.approx([64 * price for price in one])
+
+
+def guesses_in_steps(costs, steps, true_seconds):
+    offers, guessed = {key: offer(0.5) for key in range(16)}, []
+    for _ in range(steps):
+        guessed.append(select_guesses(offers, 16, costs, 0).counts.total())
+        costs.record(16 + guessed[-1], true_seconds(16 + guessed[-1]))
+    return guessed
+
+
+def test_guesses_that_only_seem_cheap_are_found_out_by_steps_without_them():
+    costs = Costs(64)
+    for rows, seconds in ((16, 24), (24, 24), (32, 32)):  # the one step of 16 rows met a hiccup
+        costs.record(rows, seconds)
+    guessed = guesses_in_steps(costs, 100, true_seconds=lambda rows: rows)
+    assert guessed[0] and not any(guessed[50:])
+
+
+def test_guesses_that_are_cheap_are_seldom_left_out():
+    assert guesses_in_steps(Costs(64), 200, true_seconds=lambda rows: 1).count(0) < 20
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed_unless_a_number_was_fixed():

@@ -16,6 +16,8 @@ FREE_ROWS = 16  # the first guess: so many more rows double the time
 LEVEL_GAIN, SHAPE_GAIN = 0.3, 0.15
 LARGEST_ERROR = 0.3  # of the logarithm: more is taken for a hiccup
 KEPT = 0.999  # of each correction, a pass, so that a size which once seemed dear is tried again
+DOUBT_A_PASS = 0.03  # a size's time may be off by so much more for each pass since that size last ran
+STALE_GAIN = 0.5  # the most that such doubt raises SHAPE_GAIN to
 
 
 class Costs:
@@ -26,11 +28,16 @@ class Costs:
         self._guess = np.log1p((rows - 1) / FREE_ROWS)
         self._corrections = np.zeros(len(KNOTS) + 1)
         self._seen = np.zeros(len(KNOTS) + 1, np.bool_)
-        self._level = 0.0
+        self._last_run = [0] * (len(KNOTS) + 1)  # counted in passes
+        self._passes, self._level = 0, 0.0
         self.known = False  # whether any pass has been timed
 
     def seconds(self, rows: int | slice | NDArray[np.integer]) -> NDArray[np.float64]:
         return np.exp(self._level + self._guess[rows] + self._corrections[self._knots[rows]])
+
+    def doubt(self, rows: int) -> float:
+        """By what share the time for so many rows may be off, beside the sizes that have run lately."""
+        return DOUBT_A_PASS * (self._passes - self._last_run[self._knots.item(rows)])
 
     def record(self, rows: int, seconds: float, same_work: bool = True) -> None:
         """Without `same_work` the sequences have changed, so the time says nothing of the shape."""
@@ -43,10 +50,12 @@ class Costs:
         elif self._seen[knot]:
             error = min(max(error, -LARGEST_ERROR), LARGEST_ERROR)
             self._level += LEVEL_GAIN * error
-            self._corrections[knot] += SHAPE_GAIN * error
+            self._corrections[knot] += min(SHAPE_GAIN + self.doubt(rows), STALE_GAIN) * error
         else:
             # Larger sizes that haven't run yet move too. No pass costs more than its rows would one by one.
             error = min(error, math.log(rows * self.seconds(1) / self.seconds(rows)) + LARGEST_ERROR)
             self._corrections[knot:] += error * ~self._seen[knot:]
             self._seen[knot] = True
         self._corrections *= KEPT
+        self._passes += 1
+        self._last_run[knot] = self._passes

@@ -29,6 +29,11 @@ class Selection(NamedTuple):
     seconds: float  # that it is expected to take
 
 
+def margin_for(rows: int, costs: Costs) -> float:
+    """While every step has guesses, a step without goes untimed. So the lead must be proved again in time."""
+    return MARGIN + costs.doubt(rows)
+
+
 def select_guesses(
     offers: Mapping[int, Offer], rows: int, costs: Costs, spent: float, take_all: bool = False
 ) -> Selection:
@@ -39,7 +44,7 @@ def select_guesses(
     tokens = np.cumsum([rows, *(chance for chance, _ in guesses)])  # with no guess, with one, with two...
     seconds = spent + costs.seconds(slice(rows, rows + len(tokens)))
     rates = tokens / seconds
-    rates[0] *= MARGIN
+    rates[0] *= margin_for(rows, costs)
     paying = int(rates.argmax()) if costs.known else 0
     best = len(guesses) if take_all else paying
     return Selection(Counter(request_id for _, request_id in guesses[:best]), tokens[best], seconds[best])
@@ -88,7 +93,7 @@ class DraftPayoff:
         stopping = select_guesses(offers, rows, self._target, spent)
         rate_to_beat = stopping.tokens / stopping.seconds
         if not any(candidate.chances for candidate in candidates):  # this would be the step's first pass
-            rate_to_beat *= MARGIN
+            rate_to_beat *= MARGIN if stopping.counts else margin_for(rows, self._target)
         served = self._promising(candidates, rows)
         return served if served and self._best_rate(served, offers, rows, spent) > rate_to_beat else []
 
