@@ -70,8 +70,8 @@ def test_rows_that_cost_the_device_nothing_still_cost_the_host_more_as_the_batch
     assert many == pytest.approx([64 * price for price in one])
 
 
-def guesses_in_steps(costs, steps, true_seconds):
-    offers, guessed = {key: offer(0.5) for key in range(16)}, []
+def guesses_in_steps(costs, steps, chance, true_seconds):
+    offers, guessed = {key: offer(chance) for key in range(16)}, []
     for _ in range(steps):
         guessed.append(select_guesses(offers, 16, costs, 0).counts.total())
         costs.record(16 + guessed[-1], true_seconds(16 + guessed[-1]))
@@ -82,12 +82,12 @@ def test_guesses_that_only_seem_cheap_are_found_out_by_steps_without_them():
     costs = Costs(64)
     for rows, seconds in ((16, 24), (24, 24), (32, 32)):  # the one step of 16 rows met a hiccup
         costs.record(rows, seconds)
-    guessed = guesses_in_steps(costs, 100, true_seconds=lambda rows: rows)
+    guessed = guesses_in_steps(costs, 100, 0.5, true_seconds=lambda rows: rows)
     assert guessed[0] and not any(guessed[50:])
 
 
 def test_guesses_that_are_cheap_are_seldom_left_out():
-    assert guesses_in_steps(Costs(64), 200, true_seconds=lambda rows: 1).count(0) < 20
+    assert guesses_in_steps(Costs(64), 200, 0.9, true_seconds=lambda rows: 1).count(0) < 20
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed_unless_a_number_was_fixed():

@@ -22,6 +22,7 @@ from tokenloom_kernels.cpu.memory import (
     Pointer,
     item_bytes,
     kernel,
+    named_for,
     prefetch,
     round_up,
     untouched,
@@ -103,6 +104,7 @@ def block_product(rows: int) -> Callable[..., None]:
     columns = FORM.tile_columns(rows, BLOCK_SIZE)
 
     @kernel
+    @named_for(rows)
     def product(x: Rows, w: Rows, steps: int, before: Rows, out: Rows, ahead: Pointer) -> None:
         """out = before + x w, for `rows` rows and BLOCK_SIZE columns. `ahead` is the next w."""
         for column in range(0, BLOCK_SIZE, columns):

@@ -21,7 +21,7 @@ from tokenloom_kernels import int8
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import Floats, Ints
 from tokenloom_kernels.cpu.matmul import PANEL, by_panels, padded_bias, prefetch_step
-from tokenloom_kernels.cpu.memory import Arena, Pointer, kernel, pointer, round_up
+from tokenloom_kernels.cpu.memory import Arena, Pointer, kernel, named_for, pointer, round_up
 from tokenloom_kernels.cpu.tile import STRIP, add_outer, add_scaled, fill_tile, load_tile, store_tile
 from tokenloom_kernels.cpu.vector import (
     LANES,
@@ -121,6 +121,7 @@ def panel_product(rows: int) -> Callable[..., None]:
     columns = FORM.tile_columns(rows, PANEL)
 
     @kernel
+    @named_for(rows)
     def product(op: Int8Linear, row: int, panel: int, ahead: Pointer, pace: int) -> None:
         strip_size = op.steps * STRIP
         for column in range(0, PANEL, columns):

@@ -27,6 +27,7 @@ from tokenloom_kernels.cpu.memory import (
     Pointer,
     item_bytes,
     kernel,
+    named_for,
     prefetch,
     round_up,
 )
@@ -93,6 +94,7 @@ def panel_product(rows: int) -> Callable[..., None]:
     columns = FORM.tile_columns(rows, PANEL)
 
     @kernel
+    @named_for(rows)
     def product(op: Linear, row: int, panel: int, ahead: Pointer, pace: int) -> None:
         """`rows` rows of one panel. Meanwhile it prefetches from `ahead`, `pace` values a step."""
         x, strip_size = op.x + row * op.x_stride, op.steps * STRIP

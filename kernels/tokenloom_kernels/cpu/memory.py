@@ -6,8 +6,9 @@ compiled once for each format, and a `dtype_tag`, which is a zero of that type, 
 
 import mmap
 import operator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,12 +26,27 @@ ARENA_CHUNK = 256 << 20
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 Pointer = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # For functions that only other kernels call: no Python wrapper, no reference counts, no checks.
 KERNEL_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
 kernel = njit(**KERNEL_OPTIONS)
 # Numba optimises a kernel again inside each kernel above it, which is slow. These add no such level.
 inlined = njit(inline="always", **KERNEL_OPTIONS)
+
+
+def named_for(*constants: object) -> Callable[[Function], Function]:
+    """Gives each version of a kernel that a factory makes its own name.
+
+    Numba tells them apart only by a counter. Two that were compiled in different processes and are loaded
+    from the cache into one could so share a symbol, and the linker would take either for both.
+    """
+
+    def rename(function: Function) -> Function:
+        function.__qualname__ += "".join(f"_{constant}" for constant in constants)
+        return function
+
+    return rename
 
 
 def round_up(count: int, multiple: int) -> int:

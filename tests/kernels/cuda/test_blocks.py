@@ -12,6 +12,7 @@ from on_triton import DEVICE, DTYPES, HALF, triton_kernels
 from tokenloom.devices.checks import Case, compare
 from tokenloom.devices.example_calls import ExampleCalls
 from tokenloom.devices.rounding import difference, worst_error
+from tokenloom.model.int4 import INT4, INT5, INT6
 from tokenloom_kernels.block_formats import COMMON_BLOCK_FORMATS, MXFP4, Q4_0, Q4_K, Q5_0, Q6_K
 from tokenloom_kernels.blocks import Blocks, random_blocks
 from tokenloom_kernels.cuda import block_weights, matmul
@@ -23,7 +24,7 @@ from tokenloom_weights.synthetic import spec_of
 
 pytestmark = pytest.mark.slow
 
-FORMATS = (*COMMON_BLOCK_FORMATS, *ODD_FORMATS)
+FORMATS = (*COMMON_BLOCK_FORMATS, *ODD_FORMATS, INT4, INT5, INT6)
 CPU = torch.device("cpu")
 
 
@@ -88,7 +89,7 @@ def test_a_packed_matrix_is_hardly_larger_than_its_format(format):
             assert 32 * block_layout(format, inputs, STAND_IN).words <= 1.021 * format.bits * inputs
 
 
-SUMS = [(Q4_K, 1280, HALF), (Q5_0, 1376, HALF), (Q6_K, 256, torch.float32)]
+SUMS = [(Q4_K, 1280, HALF), (Q5_0, 1376, HALF), (Q6_K, 256, torch.float32), (INT6, 288, HALF)]
 if not INTERPRETED:
     SUMS = [(format, 2816 if format.nested else 2880, HALF) for format in FORMATS]
     SUMS += [(format, 1536, dtype) for format in (Q4_K, PLAIN_TABLE) for dtype in DTYPES if dtype != HALF]

@@ -21,7 +21,7 @@ from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear_for
 from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe, recipe_for
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words, decode, encode
 from tokenloom_kernels.cpu.matmul import PANEL
-from tokenloom_kernels.cpu.memory import Pointer
+from tokenloom_kernels.cpu.memory import Pointer, named_for
 from tokenloom_kernels.cpu.program import APART_SIGNATURE, TASK_ROWS, sources_digest
 from tokenloom_kernels.operands import Matrix
 
@@ -50,7 +50,8 @@ class BlockEmbed(NamedTuple):
 
 compile_apart = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
 SOURCES = sources_digest(*Path(__file__).parent.glob("*.py"))
-# Numba keys its cache on a closure's values, which must be plain. So the kernels stay out of the closures.
+# Numba keys its cache on a closure's values. So `sources` is in each closure, as in `program.py`, and the
+# kernels, which differ in every process, stay out.
 linear_unsigned, linear_signed = linear_for(signed=False), linear_for(signed=True)
 expand_unsigned, expand_signed = expansion(signed=False), expansion(signed=True)
 
@@ -69,6 +70,7 @@ def rounding_kernel(sources: str = SOURCES) -> Any:
 
 @cache
 def product_kernel(signed: bool, sources: str = SOURCES) -> Any:
+    @named_for(signed)
     def product(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
         _ = sources
         op = decode(BlockLinear, words, 0)
@@ -82,6 +84,7 @@ def product_kernel(signed: bool, sources: str = SOURCES) -> Any:
 
 @cache
 def embedding_kernel(signed: bool, sources: str = SOURCES) -> Any:
+    @named_for(signed)
     def embed_rows(words: Pointer, rows: int, task: int, scratch: Pointer) -> None:
         """It expands the whole panel for one row of it, which is little beside the rest of a token's work."""
         _ = sources
@@ -117,11 +120,8 @@ def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     assert isinstance(matrix.format, BlockFormat)
     recipe, words = recipe_for(matrix.format), recipe_words(matrix.format)
     rounded = assembler.output(x, row_words(matrix.inputs, recipe.group))
-    stride = rounded.stride(0)
-    assembler.issue(
-        RoundRows(rounding_kernel().address, 0, x, x.stride(0), matrix.inputs, rounded, stride, words),
-        rounded,
-    )
+    kernel, stride = rounding_kernel().address, rounded.stride(0)
+    assembler.issue(RoundRows(kernel, 0, x, x.stride(0), matrix.inputs, rounded, stride, words), rounded)
     out = assembler.output(x, matrix.outputs)
     arguments = BlockLinear(
         kernel=product_kernel(recipe.signed).address,

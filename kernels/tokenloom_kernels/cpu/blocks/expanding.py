@@ -24,7 +24,7 @@ from tokenloom_kernels.cpu.blocks.recipe import (
     Recipe,
 )
 from tokenloom_kernels.cpu.matmul import PANEL
-from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, pointer, prefetch
+from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, named_for, pointer, prefetch
 from tokenloom_kernels.cpu.tile import store_tile
 from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, power_of_two, store
 
@@ -50,6 +50,7 @@ def prefetch_for(columns: int, ahead: Pointer, pace: int) -> Pointer:
 
 def expansion(signed: bool) -> Callable[..., None]:
     @kernel
+    @named_for(signed)
     def expand_codes(
         recipe: Recipe, chunk: Pointer, inputs: int, scratch: Pointer, ahead: Pointer, pace: int
     ) -> None:

@@ -21,7 +21,7 @@ from tokenloom_kernels.cpu.blocks.recipe import (
 )
 from tokenloom_kernels.cpu.forms import FORM, TILE_ROWS
 from tokenloom_kernels.cpu.matmul import PANEL
-from tokenloom_kernels.cpu.memory import Pointer, inlined, kernel
+from tokenloom_kernels.cpu.memory import Pointer, inlined, kernel, named_for
 from tokenloom_kernels.cpu.tile import fill_tile, load_tile
 
 QUADS = FINE_GROUP // 4
@@ -47,6 +47,7 @@ def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
     columns = max(FORM.tile_columns(rows + 1, PANEL), FORM.strip)
 
     @kernel
+    @named_for(rows, signed, direct)
     def product(recipe: Recipe, work: Work) -> None:
         x, stride, ahead = work.quads, work.x_stride, work.ahead
         groups, quads = work.groups, recipe.group // 4
@@ -83,16 +84,8 @@ def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
                         sums = add_quad(sums, x + quad, stride, w, signed)
                 scales = work.scratch + (SCALES + (group >> recipe.halved) * PANEL + column)
                 if recipe.has_minimums:
-                    add_group(
-                        out,
-                        work.out_stride,
-                        sums,
-                        numbers,
-                        stride,
-                        scales,
-                        scales + (OFFSETS - SCALES),
-                        signed,
-                    )
+                    offsets = scales + (OFFSETS - SCALES)
+                    add_group(out, work.out_stride, sums, numbers, stride, scales, offsets, signed)
                 else:
                     add_group(out, work.out_stride, sums, numbers, stride, scales, None, signed)
 
