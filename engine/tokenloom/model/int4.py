@@ -31,7 +31,7 @@ NESTED_LADDER, PLAIN_LADDER = (INT4, INT5, Q6_K), (Q4_0, Q5_0, INT6, Q8_0)
 
 # How far the next token's probabilities move when all matrices of one kind are rounded to 4 bits. These are
 # relative figures from the SmolLM2 models. A table that is only looked up does little harm.
-HARM = {"head": 7, "scores": 1.5, "values": 3, "out": 0.7, "up": 7, "down": 4, "embed": 0.3}
+HARM = {"head": 7, "scores": 1.5, "values": 3, "out": 0.7, "up": 5, "down": 4, "embed": 0.3}
 LAST_HARM = 2.5  # times as much, in the last eighth of the layers
 
 
