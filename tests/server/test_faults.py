@@ -32,7 +32,8 @@ def in_the_model(service, job, monkeypatch):
 
 
 def as_nan(service, job, monkeypatch):
-    data, strip = engine_of(service).runner.decoder.embedding.data, engine_of(service).runner.kernels.strip
+    decoder = engine_of(service).runner.decoder
+    data, strip = decoder.embedding.data, decoder.kernels.strip(decoder.embedding)
     data[CURSED // strip, :, CURSED % strip] = float("nan")
 
 
