@@ -44,8 +44,8 @@ LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARRO
 INT8_LINEAR, INT8_EMBED, QUANTISE, JOIN = range(8, len(OPERATIONS))
 
 # Any other instruction has a kernel that was compiled apart. Its first argument is that kernel's address, and
-# its second is how many panels it has, or 0 if it goes a row at a time.
-APART, KERNEL, PANELS = len(OPERATIONS), 0, 1
+# its second is into how many spans its outputs are cut, or 0 if it goes a row at a time.
+APART, KERNEL, SPANS = len(OPERATIONS), 0, 1
 APART_SIGNATURE = types.void(types.CPointer(types.int64), types.int64, types.int64, types.CPointer(FP32))
 
 # The words of an instruction. Its row count is read through a pointer, so one table fits any batch.
@@ -88,8 +88,8 @@ def count_tasks(instruction: Pointer, dtype_tag: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
         return linear_tasks(decode(Linear, words, dtype_tag).panels, rows)
-    if instruction[OPERATION] == APART and words[PANELS]:
-        return linear_tasks(words[PANELS], rows)
+    if instruction[OPERATION] == APART and words[SPANS]:
+        return linear_tasks(words[SPANS], rows)
     if instruction[OPERATION] == ATTENTION:
         return attention_tasks(decode(Attention, words, dtype_tag))
     return (rows + TASK_ROWS - 1) // TASK_ROWS

@@ -98,3 +98,15 @@ def test_parts_of_different_formats_give_their_outputs_side_by_side(kernels):
     x = exact_in_8_bits(torch.randn(9, 768))
     truth = x @ torch.cat([first.weights(), second.weights(), third.float()]).T
     assert_close(kernels.project(x, joined), truth, atol=3e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_a_tall_matrix_gives_the_right_product_however_its_panels_are_shared(threads):
+    """It has 71 panels, which no number of threads here shares evenly."""
+    blocks, kernels = random_blocks(Q4_K, 4500, 256, CPU, seed=1), CpuKernels(torch.bfloat16, threads=threads)
+    x = exact_in_8_bits(torch.randn(100, 256))
+    truth = (x.double() @ blocks.weights().double().T).float()
+    matrix = kernels.pack_blocks(blocks)
+    for rows in (1, 100):
+        assert_close(kernels.linear(x[:rows], matrix), truth[:rows], atol=3e-4, rtol=1e-5)
+    kernels.close()

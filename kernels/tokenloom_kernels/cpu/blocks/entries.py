@@ -17,7 +17,7 @@ from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cpu.assembler import Assembler
 from tokenloom_kernels.cpu.blocks.activations import round_row, row_words
 from tokenloom_kernels.cpu.blocks.expanding import expand_scales, expansion, pick_row
-from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear_for
+from tokenloom_kernels.cpu.blocks.product import BlockLinear, linear_for, span_edges
 from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe, recipe_for
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words, decode, encode
 from tokenloom_kernels.cpu.matmul import PANEL
@@ -28,7 +28,7 @@ from tokenloom_kernels.operands import Matrix
 
 class RoundRows(NamedTuple):
     kernel: int
-    panels: int  # none: its tasks are rows
+    spans: int  # none: its tasks are rows
     x: Floats
     x_stride: int
     inputs: int
@@ -39,7 +39,7 @@ class RoundRows(NamedTuple):
 
 class BlockEmbed(NamedTuple):
     kernel: int
-    panels: int  # none
+    spans: int  # none
     table: Bytes
     inputs: int
     ids: Ints
@@ -122,10 +122,11 @@ def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     rounded = assembler.output(x, row_words(matrix.inputs, recipe.group))
     kernel, stride = rounding_kernel().address, rounded.stride(0)
     assembler.issue(RoundRows(kernel, 0, x, x.stride(0), matrix.inputs, rounded, stride, words), rounded)
-    out = assembler.output(x, matrix.outputs)
+    out, edges = assembler.output(x, matrix.outputs), span_edges(len(matrix.data), assembler.team.threads)
     arguments = BlockLinear(
         kernel=product_kernel(recipe.signed).address,
-        panels=len(matrix.data),
+        spans=len(edges) - 1,
+        span_edges=torch.tensor(edges, dtype=torch.int32),
         x=rounded,
         x_stride=stride,
         weights=matrix.data,

@@ -1,9 +1,9 @@
 """y = x W^T + b for every block format, in one kernel.
 
-x is rounded to bytes (`activations.py`). A task then takes a panel of W (`layout.py`) a chunk at a time. It
-follows the format's recipe (`recipe.py`) to turn codes into bytes (`codes.py`, `expanding.py`), and runs
-tiles of rows over them (`tiles.py`, `dots.py`). So no tile is written for a format, and with many rows the
-unpacking is paid only once.
+x is rounded to bytes (`activations.py`). A task then takes a span of neighbouring panels of W (`layout.py`),
+a chunk at a time. It follows the format's recipe (`recipe.py`) to turn codes into bytes (`codes.py`,
+`expanding.py`), and runs tiles of rows over them (`tiles.py`, `dots.py`). So no tile is written for a format,
+and with many rows the unpacking is paid only once.
 
 Tile: up to TILE_ROWS rows by a strip, or by several strips when there are few rows.
 Order of sums: a group's is exact. Then, in fp32, the bias and the groups from first to last, each with its
@@ -33,7 +33,8 @@ EXPANDING_ROWS = 5  # expanding a chunk takes about as long as multiplying so ma
 
 class BlockLinear(NamedTuple):
     kernel: int
-    panels: int
+    spans: int
+    span_edges: Ints
     x: Ints
     x_stride: int
     weights: Bytes
@@ -43,6 +44,19 @@ class BlockLinear(NamedTuple):
     out_stride: int
     threads: int
     recipe: Words
+
+
+def span_edges(panels: int, threads: int) -> list[int]:
+    """The first panel of each span, and then the end of the last.
+
+    One row gets through a panel in microseconds, so claiming each as a task would take a share of the time.
+    The spans are long at first, and halve after each thread has had one, so that all threads end together.
+    """
+    edges = [0]
+    while left := panels - edges[-1]:
+        length = max(left // (2 * threads), 1)
+        edges += [edges[-1] + length * count for count in range(1, min(threads, left) + 1)]
+    return edges
 
 
 class Paces(NamedTuple):
@@ -70,8 +84,9 @@ def linear_for(signed: bool) -> Callable[..., None]:
     multiply_direct, multiply_expanded = any_height(signed, direct=True), any_height(signed, direct=False)
 
     @inlined
-    def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:
-        band, panel = divmod(task, op.panels)
+    def multiply_panel(
+        op: BlockLinear, recipe: Recipe, rows: int, band: int, panel: int, next_panel: int, scratch: Pointer
+    ) -> None:
         bands, all_tiles = (rows + TASK_ROWS - 1) // TASK_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
         first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
         height, taller = divmod(rows, all_tiles)  # rows are shared evenly: the first few tiles have one more
@@ -90,8 +105,8 @@ def linear_for(signed: bool) -> Callable[..., None]:
         numbers = pointer(op.x, np.float32(0)) + op.inputs // 4
         for start in range(0, op.inputs, CHUNK):
             inputs, ahead = min(CHUNK, op.inputs - start), chunk + LOOKAHEAD * chunk_bytes
-            if start + LOOKAHEAD * CHUNK >= op.inputs:  # on to the panel that this thread should get next
-                ahead = ahead + (op.threads - 1) * panel_bytes
+            if start + LOOKAHEAD * CHUNK >= op.inputs:
+                ahead = ahead + (next_panel - panel - 1) * panel_bytes
             groups = inputs // recipe.group
             expand_scales(recipe, chunk, inputs, scratch, ahead, np.int64(SCALE_PACE))
             ahead = ahead + SCALE_PACE * paces.scale_steps
@@ -117,5 +132,15 @@ def linear_for(signed: bool) -> Callable[..., None]:
                 else:
                     multiply_direct(recipe, work, rows)
             chunk, x, numbers = chunk + chunk_bytes, x + CHUNK // 4, numbers + chunk_words
+
+    @inlined
+    def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:
+        band, span = divmod(task, op.spans)
+        first, end = np.int64(op.span_edges[span]), np.int64(op.span_edges[span + 1])
+        likely_next = np.int64(op.span_edges[min(span + op.threads, op.spans)])  # for this thread
+        for panel in range(first, end):
+            multiply_panel(
+                op, recipe, rows, band, panel, panel + 1 if panel + 1 < end else likely_next, scratch
+            )
 
     return linear
