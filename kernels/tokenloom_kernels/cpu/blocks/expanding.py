@@ -23,7 +23,7 @@ from tokenloom_kernels.cpu.blocks.recipe import (
     WHOLE_BYTES,
     Recipe,
 )
-from tokenloom_kernels.cpu.matmul import PANEL
+from tokenloom_kernels.cpu.matmul import PANEL, TASK_ROWS
 from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, named_for, pointer, prefetch
 from tokenloom_kernels.cpu.tile import store_tile
 from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, power_of_two, store
@@ -32,9 +32,8 @@ from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, p
 LEVELS = 0  # [quads, PANEL]
 SCALES = LEVELS + CHUNK // 4 * PANEL  # [groups, PANEL]
 OFFSETS = SCALES + CHUNK // FINE_GROUP * PANEL  # [groups, PANEL]
-assert (
-    OFFSETS + CHUNK // FINE_GROUP * PANEL <= ZEROS
-)  # attention sizes that memory, and keeps its end at zero
+TOTALS = OFFSETS + CHUNK // FINE_GROUP * PANEL  # [rows, PANEL]: the product so far
+assert TOTALS + TASK_ROWS * PANEL <= ZEROS  # attention sizes that memory, and keeps its end at zero
 
 LANES_A_LINE = CACHE_LINE // 4
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom_kernels.cpu.blocks.activations import GROUP_WORDS
-from tokenloom_kernels.cpu.blocks.expanding import expand_scales, expansion
+from tokenloom_kernels.cpu.blocks.expanding import TOTALS, expand_scales, expansion
 from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe
 from tokenloom_kernels.cpu.blocks.tiles import QUADS, Work, any_height
 from tokenloom_kernels.cpu.forms import TILE_ROWS
@@ -79,6 +79,13 @@ def paces_for(recipe: Recipe, chunk_bytes: int, rows: int, tiles: int) -> Paces:
     return Paces(max(pace - tile_pace * tiles, 0), tile_pace, scale_steps)
 
 
+@inlined
+def copy_rows(source: Pointer, source_stride: int, target: Pointer, target_stride: int, rows: int) -> None:
+    for row in range(rows):
+        for at in range(0, PANEL, LANES):
+            store(target + (row * target_stride + at), load(source + (row * source_stride + at)))
+
+
 def linear_for(signed: bool) -> Callable[..., None]:
     expand_codes = expansion(signed)
     multiply_direct, multiply_expanded = any_height(signed, direct=True), any_height(signed, direct=False)
@@ -90,10 +97,11 @@ def linear_for(signed: bool) -> Callable[..., None]:
         bands, all_tiles = (rows + TASK_ROWS - 1) // TASK_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
         first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
         height, taller = divmod(rows, all_tiles)  # rows are shared evenly: the first few tiles have one more
-        out = op.out + panel * PANEL
-        for row in range(first * height + min(first, taller), last * height + min(last, taller)):
-            for at in range(0, PANEL, LANES):
-                store(out + (row * op.out_stride + at), load(op.bias + (panel * PANEL + at)))
+        top, bottom = first * height + min(first, taller), last * height + min(last, taller)
+        # Totals grow in scratch memory. In `out` they would lie beside those of another thread's panel, and
+        # the two cores' prefetchers would keep taking each other's cache lines.
+        totals = scratch + TOTALS
+        copy_rows(op.bias + panel * PANEL, 0, totals, PANEL, bottom - top)
 
         panel_bytes = op.inputs // recipe.block * recipe.block_bytes
         chunk_bytes, chunk_words = (
@@ -119,8 +127,7 @@ def linear_for(signed: bool) -> Callable[..., None]:
                     quads=x + row * op.x_stride,
                     numbers=numbers + row * op.x_stride,
                     x_stride=op.x_stride,
-                    out=out + row * op.out_stride,
-                    out_stride=op.out_stride,
+                    totals=totals + (row - top) * PANEL,
                     chunk=chunk,
                     scratch=scratch,
                     groups=groups,
@@ -132,6 +139,7 @@ def linear_for(signed: bool) -> Callable[..., None]:
                 else:
                     multiply_direct(recipe, work, rows)
             chunk, x, numbers = chunk + chunk_bytes, x + CHUNK // 4, numbers + chunk_words
+        copy_rows(totals, PANEL, op.out + (top * op.out_stride + panel * PANEL), op.out_stride, bottom - top)
 
     @inlined
     def linear(op: BlockLinear, recipe: Recipe, rows: int, task: int, scratch: Pointer) -> None:

@@ -33,8 +33,7 @@ class Work(NamedTuple):
     quads: Pointer  # of its first row of x
     numbers: Pointer  # of that row's first group
     x_stride: int
-    out: Pointer
-    out_stride: int
+    totals: Pointer  # [rows, PANEL]
     chunk: Pointer
     scratch: Pointer
     groups: int
@@ -52,7 +51,11 @@ def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
         x, stride, ahead = work.quads, work.x_stride, work.ahead
         groups, quads = work.groups, recipe.group // 4
         for column in range(0, PANEL, columns):
-            codes, levels, out = work.chunk + 4 * column, work.scratch + (LEVELS + column), work.out + column
+            codes, levels, out = (
+                work.chunk + 4 * column,
+                work.scratch + (LEVELS + column),
+                work.totals + column,
+            )
             for group in range(groups):
                 numbers, start, end = work.numbers + group * GROUP_WORDS, group * quads, (group + 1) * quads
                 sums = fill_tile(numbers + START, stride, rows, columns)
@@ -85,9 +88,9 @@ def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
                 scales = work.scratch + (SCALES + (group >> recipe.halved) * PANEL + column)
                 if recipe.has_minimums:
                     offsets = scales + (OFFSETS - SCALES)
-                    add_group(out, work.out_stride, sums, numbers, stride, scales, offsets, signed)
+                    add_group(out, PANEL, sums, numbers, stride, scales, offsets, signed)
                 else:
-                    add_group(out, work.out_stride, sums, numbers, stride, scales, None, signed)
+                    add_group(out, PANEL, sums, numbers, stride, scales, None, signed)
 
     return product
 
