@@ -38,9 +38,12 @@ class Form:
         return {16: "avx512vnni", 8: "avxvnni"}.get(self.lanes) in FEATURES
 
     def tile_columns(self, rows: int, most: int) -> int:
-        """A low tile is made wide, so that enough independent sums are in flight."""
+        """A low tile is made wide, so that enough independent sums are in flight.
+
+        But its weights then take more registers than a strip's do, so it can't have all of the sums.
+        """
         columns = most
-        while rows * columns > self.sums * self.lanes:
+        while columns > self.strip and rows * columns >= self.sums * self.lanes:
             columns //= 2
         return columns
 

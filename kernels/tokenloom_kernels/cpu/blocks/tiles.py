@@ -42,8 +42,7 @@ class Work(NamedTuple):
 
 
 def tile_product(rows: int, signed: bool, direct: bool) -> Callable[..., None]:
-    # The weights take a row of registers too.
-    columns = max(FORM.tile_columns(rows + 1, PANEL), FORM.strip)
+    columns = FORM.tile_columns(rows, PANEL)
 
     @kernel
     @named_for(rows, signed, direct)
