@@ -121,12 +121,14 @@ for stream in (half_read, unread):
 
 @pytest.mark.slow
 def test_closing_frees_the_model_at_once_without_the_collector(tiny, tmp_path):
-    model = tiny("llama", vocab_size=100_000, max_position_embeddings=4096)  # its embedding table is 51 MB
+    # The table is wide rather than long, so that it outweighs the logits, whose memory varies by run.
+    model = tiny("llama", vocab_size=25_000, hidden_size=1024, head_dim=32, max_position_embeddings=4096)
+    weights = 25_000 * 1024
     done = subprocess.run([sys.executable, "-c", CLOSING, model, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     alive, freed, *errors = done.stdout.splitlines()
     assert alive == "[]"
-    assert int(freed) > 2 * 51e6
+    assert int(freed) > 4 * weights + weights  # the model's table is fp32, and the draft's is int8
     assert errors == ["The engine has been closed. Make a new LLM."] * 2
 
 
