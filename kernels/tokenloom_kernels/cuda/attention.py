@@ -25,6 +25,7 @@ from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 MOST_EXACT_SPLITS = tl.constexpr(EXACT_SPLITS)
+LOG2_E = tl.constexpr(math.log2(math.e))  # the GPU's exponential is base 2
 UNLIMITED = 1 << 30  # further than any context, and still within int32 when added to a position
 MIN_CENSUS = 256  # every batch of up to this many sequences shares one compiled kernel
 
@@ -36,6 +37,7 @@ def paged_attention(
     scale: float,
     causal: bool,
     window: int | None,
+    sinks: Tensor | None,
     launches: list[Launch],
 ) -> Tensor:
     """`Kernels.attention`, for a positive `scale` and a pool laid out by `new_pool`."""
@@ -52,6 +54,7 @@ def paged_attention(
             q,
             kv.keys,
             kv.values,
+            sinks,
             out,
             *pieces,
             batch.query_starts,
@@ -60,7 +63,7 @@ def paged_attention(
             batch.block_ids,
             block_stride=kv.keys.stride(0),
             head_stride=kv.keys.stride(1),
-            scale=scale * math.log2(math.e),  # the GPU's exponential is base 2
+            scale=scale * LOG2_E.value,
             behind=min(window or UNLIMITED, UNLIMITED) - 1,
             ahead=0 if causal else UNLIMITED,
             sequences=sequences,
@@ -90,6 +93,7 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     mixes: tl.tensor,
     weights: tl.tensor,
@@ -128,7 +132,8 @@ def _attend(
 
     Order of sums: a split takes its key tiles in rising order. Sums are fp32; weights are rounded to
     the values' dtype for their product. A tile that a row can't see changes none of its bits, so they
-    depend on the tiling and the number of splits, and not on the row's neighbours.
+    depend on the tiling and the number of splits, and not on the row's neighbours. A head's sink is
+    the last score of split 0.
     """
     kv_head, heads = tl.program_id(0), tl.num_programs(0) * GROUP
     sequence, job, splits, first_piece = _find_job(
@@ -183,6 +188,11 @@ def _attend(
         KEYS,
         SPLIT_TILES if EXACT else 1,
     )
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, float("-inf"))
+        higher = tl.maximum(peak, sink)
+        keep = tl.exp2(peak - higher)
+        peak, mass, mix = higher, mass * keep + tl.exp2(sink - higher), mix * keep[:, None]
 
     piece = piece_base + first_piece + query * splits
     keeps_ledger = real & (head == 0) & (split == 0)

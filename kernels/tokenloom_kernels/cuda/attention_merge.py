@@ -17,7 +17,7 @@ from tokenloom_kernels.cuda.loops import span
 
 # The peak of a piece that saw no key. With -inf, joining two such pieces would give inf - inf.
 NO_PEAK = tl.constexpr(-1e30)
-HEADS_TOGETHER = tl.constexpr(4)  # heads of one token that a program merges
+MOST_HEADS, MOST_NUMBERS = 4, 512  # of one token, that a program merges
 PIECES_TOGETHER = tl.constexpr(16)  # loaded at once, so that they share one wait for memory
 
 
@@ -45,8 +45,9 @@ def padded_head(head_size: int) -> int:
 def merge(pieces: Pieces, sizes: Tensor, out: Tensor) -> None:
     """Writes the rows of `out` whose keys were split. `sizes` is the batch's."""
     _, heads, head_size = pieces.mixes.shape
-    grid = (out.shape[0], ceil_div(heads, HEADS_TOGETHER.value))
-    _merge[grid](out, *pieces, sizes, heads, HEAD=head_size, PADDED_HEAD=padded_head(head_size))
+    padded = padded_head(head_size)
+    together = min(MOST_HEADS, MOST_NUMBERS // padded)
+    _merge[out.shape[0], ceil_div(heads, together)](out, *pieces, sizes, heads, head_size, padded, together)
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -59,6 +60,7 @@ def _merge(
     heads: tl.int32,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
+    HEADS_TOGETHER: tl.constexpr,
 ) -> None:
     """One program for HEADS_TOGETHER heads of one token.
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.operands import KVLayer, PagedBatch
 
-SMALL_HEAD = 64
+SMALL_HEAD, USUAL_HEAD, LARGE_HEAD = 64, 128, 256
 # With `--exact`, runs of this many key tiles are dealt to the splits in turn, by position alone.
 EXACT_RUN, EXACT_SPLITS = 16, 8
 FEW_ROWS = 32  # up to here, reading the keys once for each narrow tile beats filling a wide one with padding
@@ -38,15 +38,29 @@ WIDE = Tiling(rows=64, keys=32, warps=4, stages=5, occupancy=2, split_tiles=16)
 # a larger tile. With small heads two programs fit a processor, and one's softmax hides the other's product.
 WIDE_HOPPER = Tiling(rows=128, keys=64, warps=8, stages=5, occupancy=1, split_tiles=8)
 WIDE_HOPPER_SMALL_HEAD = WIDE_HOPPER._replace(warps=4, occupancy=2)
+# Larger heads take fewer keys at a time, so that two tiles still fit a consumer card's 99 KB of shared
+# memory, and fewer rows, so that their sums fit the registers. At 512 a wide tile has room for only one.
+NARROW_256 = Tiling(rows=16, keys=32, warps=4, stages=5, occupancy=2, split_tiles=2)
+WIDE_256 = Tiling(rows=32, keys=32, warps=4, stages=5, occupancy=2, split_tiles=8)
+WIDE_256_HOPPER = WIDE_HOPPER._replace(keys=32, split_tiles=16)
+NARROW_512 = Tiling(rows=16, keys=16, warps=4, stages=5, occupancy=2, split_tiles=4)
+WIDE_512 = Tiling(rows=32, keys=32, warps=8, stages=3, occupancy=1, split_tiles=8)
+WIDE_512_HOPPER = WIDE_512._replace(stages=5)
 # A full-precision product runs without tensor cores, and holds its operands in registers.
 FP32 = Tiling(rows=16, keys=16, warps=8, stages=3, occupancy=4, split_tiles=8)
 
 
-def choose_tilings(chip: Chip, dtype: torch.dtype, head_size: int) -> tuple[Tiling, Tiling]:
+def choose_tilings(chip: Chip, dtype: torch.dtype, head_size: int, exact: bool) -> tuple[Tiling, Tiling]:
     """The narrow one and the wide one."""
     if dtype == torch.float32:
         return FP32, FP32
-    if chip.capability != HOPPER:
+    # With `--exact` the wide one decodes too, and Hopper's largest tiles would be nearly all padding.
+    roomy = chip.capability == HOPPER and not exact
+    if head_size > LARGE_HEAD:
+        return NARROW_512, WIDE_512_HOPPER if chip.capability == HOPPER else WIDE_512
+    if head_size > USUAL_HEAD:
+        return NARROW_256, WIDE_256_HOPPER if roomy else WIDE_256
+    if not roomy:
         return NARROW, WIDE
     return NARROW, WIDE_HOPPER_SMALL_HEAD if head_size <= SMALL_HEAD else WIDE_HOPPER
 
@@ -66,7 +80,7 @@ def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip, exact: 
     _, kv_heads, _, head_size = kv.keys.shape
     tokens, sequences = q.shape[0], batch.lengths.shape[0]
     group = q.shape[1] // (kv_heads * head_size)
-    narrow, wide = choose_tilings(chip, q.dtype, head_size)
+    narrow, wide = choose_tilings(chip, q.dtype, head_size, exact)
 
     def launch(tiling: Tiling, fewest: int, most: int) -> Launch:
         served = min(sequences, tokens // fewest)
@@ -91,7 +105,7 @@ def plan_launches(q: Tensor, kv: KVLayer, batch: PagedBatch, chip: Chip, exact: 
         return Launch(tiling, fewest, most, query_tiles, budget, ceil_div(budget * tiling.rows, group))
 
     if exact:  # one tiling, since the order of sums follows it
-        return [launch(FP32 if q.dtype == torch.float32 else WIDE, 1, batch.max_queries)]
+        return [launch(wide, 1, batch.max_queries)]
     few = max(1, FEW_ROWS // group)
     if batch.max_queries <= few:
         return [launch(narrow, 1, batch.max_queries)]

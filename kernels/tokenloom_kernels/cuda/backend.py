@@ -8,13 +8,14 @@ from torch import Tensor
 from tokenloom_kernels import plain_pool
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cuda import block_layout, block_weights, matmul, rowwise, sampling, scoring
+from tokenloom_kernels.cuda import block_layout, block_weights, experts, matmul, rowwise, sampling, scoring
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
 from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.cuda.matrices import LAYOUTS
+from tokenloom_kernels.cuda.routing import combine, route
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (
@@ -26,8 +27,11 @@ from tokenloom_kernels.operands import (
     Matrix,
     Norm,
     PagedBatch,
+    Routes,
+    Routing,
     SampleBatch,
     Scores,
+    Stack,
     StepShape,
 )
 
@@ -160,14 +164,37 @@ class CudaKernels(Kernels):
         batch: PagedBatch,
         rotary: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
+        normed_values: bool = False,
     ) -> Tensor:
-        return rowwise.rotate_and_store(qkv, kv, batch, rotary, head_norms)
+        return rowwise.rotate_and_store(qkv, kv, batch, rotary, head_norms, normed_values)
 
     def attention(
-        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         launches = plan_launches(q, kv, batch, self.chip, self.exact)
-        return paged_attention(q, kv, batch, scale, causal, window, launches)
+        return paged_attention(q, kv, batch, scale, causal, window, sinks, launches)
+
+    def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
+        return route(scores, routing, real)
+
+    def routed_linear(self, x: Tensor, stack: Stack, routes: Routes, by_token: bool) -> Tensor:
+        return experts.routed_linear(x, stack, routes, by_token, self.chip)[:, : stack.outputs]
+
+    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+        return combine(x, routes)
+
+    def add_scale(self, residual: Tensor, update: Tensor | None, gain: float) -> Tensor:
+        return rowwise.add_scale(residual, update, gain, self.dtype)
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        return rowwise.cap(logits, limit)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

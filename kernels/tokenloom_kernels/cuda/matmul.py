@@ -162,28 +162,70 @@ def _linear(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """One program for a tile of rows and outputs, and a share of the inputs. out is [shares, rows, width].
+    """One program for a tile of rows and outputs, and a share of the inputs. out is [shares, rows, width]."""
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[None, :]
+    first, share = tl.program_id(1) * TILE_OUTPUTS, tl.program_id(2)
+    total = tile_product(
+        x + tl.minimum(row, rows - 1) * stride,  # past the edge, the last row is read again
+        row < rows,
+        weights,
+        scales,
+        bias,
+        first,
+        outputs - 1,
+        share,
+        INPUTS,
+        STORED,
+        LAYOUT,
+        PART,
+        WHOLE_TILES,
+        OWN_PARTS,
+        TILE_OUTPUTS,
+        TILE_INPUTS,
+    )
+    output = (first + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
+    tl.store(out + (share * rows + row) * width + output, total, (row < rows) & (output < width))
+
+
+@triton.jit
+def tile_product(
+    x_rows: tl.tensor,  # [1, rows]: where each row of x begins. All may be read.
+    real_rows: tl.tensor,  # [1, rows]: those whose sums are wanted
+    weights: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    first: tl.tensor,  # the tile's first output
+    last: tl.tensor,  # the last output that may be read
+    share: tl.tensor,  # the first part to be summed
+    INPUTS: tl.constexpr,
+    STORED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PART: tl.constexpr,
+    WHOLE_TILES: tl.constexpr,
+    OWN_PARTS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """[TILE_OUTPUTS, rows]: one tile of W x^T + b, in any format. The constants are those of `_linear`.
 
     Order of sums: fp32. A part starts from zero and takes its inputs in rising order. The parts are added
     from the first to the last, and then the bias.
     """
-    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[None, :]
-    first = tl.program_id(1) * TILE_OUTPUTS
-    output = (first + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
-    share, lanes = tl.program_id(2), tl.arange(0, TILE_INPUTS)
-    # Past the edge, the last row or output is read again, and nobody uses the result.
-    w_rows = tl.minimum(output, outputs - 1)
+    TILE_ROWS: tl.constexpr = x_rows.shape[1]
+    lanes = tl.arange(0, TILE_INPUTS)
+    # Past the edge, the last output is read again, and nobody uses the result.
+    w_rows = tl.minimum((first + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None], last)
     w_cells = weights + w_rows * STORED + lanes[None, :]
-    x_cells = x + tl.minimum(row, rows - 1) * stride + lanes[:, None]
+    x_cells = x_rows + lanes[:, None]
     part = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     part_end = PART  # dividing by PART in each round would spill registers on some cards
     for offset in range(0, OWN_PARTS * PART, TILE_INPUTS):  # one loop, so that its pipeline fills once
         start = share * PART + offset
         if LAYOUT is not None:  # a tile of x is as large as the weights', so its spare rows aren't read
-            corner = (weights, first, outputs - 1, start, WHOLE_TILES)
-            w = block_weights(corner, LAYOUT, TILE_OUTPUTS, TILE_INPUTS, x.dtype.element_ty)
-            real = row < rows if WHOLE_TILES else (row < rows) & (start + lanes[:, None] < INPUTS)
+            corner = (weights, first, last, start, WHOLE_TILES)
+            w = block_weights(corner, LAYOUT, TILE_OUTPUTS, TILE_INPUTS, x_rows.dtype.element_ty)
+            real = real_rows if WHOLE_TILES else real_rows & (start + lanes[:, None] < INPUTS)
             some = tl.load(x_cells + start, real, other=0.0)
         elif WHOLE_TILES:
             w, some = tl.load(w_cells + start), tl.load(x_cells + start)
@@ -202,7 +244,7 @@ def _linear(
         total = part
     if bias is not None:
         total += tl.load(bias + w_rows).to(tl.float32)
-    tl.store(out + (share * rows + row) * width + output, total, (row < rows) & (output < width))
+    return total
 
 
 @triton.jit(do_not_specialize=["outputs"])

@@ -1,4 +1,4 @@
-"""Operations on one token at a time: lookups, norms, activations, rotary positions and the KV store.
+"""Operations on one token at a time: lookups, norms, gains, activations, rotary positions and the KV store.
 
 Each is one launch and one trip through memory. Arithmetic is fp32, and a row never meets another, so
 its bits don't depend on the batch. A row is dense, but rows may have any stride.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
-from tokenloom_kernels.operands import BLOCK_SIZE, Activation, KVLayer, Norm, PagedBatch
+from tokenloom_kernels.operands import BLOCK_SIZE, Activation, ClampedSwiglu, KVLayer, Norm, PagedBatch
 
 GROUP = tl.constexpr(int8.GROUP)
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -94,8 +94,10 @@ def _add_norm(
     gain = tl.load(weight + at, real, other=0.0)
     x = tl.load(residual + row * residual_stride + at, real, other=0.0)
     if update is not None:
-        x += tl.load(update + row * update_stride + at, real, other=0.0).to(tl.float32)
+        added = tl.load(update + row * update_stride + at, real, other=0.0)
+        x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
         tl.store(residual + row * residual_stride + at, x, real)
+    x = x.to(tl.float32)
     if CENTRED:
         x = tl.where(real, x - tl.sum(x) / WIDTH, 0.0)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
@@ -104,10 +106,62 @@ def _add_norm(
     tl.store(out + row * WIDTH + at, x, real)
 
 
+def add_scale(residual: Tensor, update: Tensor | None, gain: float, dtype: torch.dtype) -> Tensor:
+    rows, width = residual.shape
+    out, update_stride = (
+        residual.new_empty(rows, width, dtype=dtype),
+        0 if update is None else update.stride(0),
+    )
+    _add_scale[rows, ceil_div(width, COLUMNS.value)](
+        residual, update, out, residual.stride(0), update_stride, float(gain), width
+    )
+    return out
+
+
+@triton.jit
+def _add_scale(
+    residual: tl.tensor,
+    update: tl.tensor,
+    out: tl.tensor,
+    residual_stride: tl.int32,
+    update_stride: tl.int32,
+    gain: tl.float32,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    x = tl.load(residual + row * residual_stride + at, at < WIDTH, other=0.0).to(tl.float32)
+    if update is not None:
+        x += tl.load(update + row * update_stride + at, at < WIDTH, other=0.0).to(tl.float32)
+    x *= gain
+    tl.store(residual + row * residual_stride + at, x, at < WIDTH)
+    tl.store(out + row * WIDTH + at, x, at < WIDTH)
+
+
+def cap(logits: Tensor, limit: float) -> Tensor:
+    """In place."""
+    rows, width = logits.shape
+    _cap[rows, ceil_div(width, COLUMNS.value)](logits, logits.stride(0), width, float(limit))
+    return logits
+
+
+@triton.jit(do_not_specialize=["stride", "width"])
+def _cap(logits: tl.tensor, stride: tl.int32, width: tl.int32, limit: tl.float32) -> None:
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    cells = logits + tl.program_id(0).to(tl.int64) * stride + at
+    x = tl.load(cells, at < width, other=0.0)
+    decay = tl.exp(-2 * tl.abs(x) / limit)  # in this form the tanh can't overflow, and NaN stays NaN
+    tl.store(cells, tl.where(x < 0, -limit, limit) * (1 - decay) / (1 + decay), at < width)
+
+
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // (1 + gated)
     out = x.new_empty(rows, width)
-    _activate[rows, ceil_div(width, COLUMNS.value)](x, out, x.stride(0), activation, gated, width)
+    if isinstance(activation, ClampedSwiglu):
+        name, slope, limit = "clamped", float(activation.slope), float(activation.limit)
+    else:
+        name, slope, limit = activation, 0.0, 0.0
+    _activate[rows, ceil_div(width, COLUMNS.value)](x, out, x.stride(0), slope, limit, name, gated, width)
     return out
 
 
@@ -116,6 +170,8 @@ def _activate(
     source: tl.tensor,
     out: tl.tensor,
     stride: tl.int32,
+    slope: tl.float32,  # these two are those of a ClampedSwiglu
+    limit: tl.float32,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -129,10 +185,16 @@ def _activate(
         y = x * _sigmoid((x + 0.044715 * x * x * x) * TANH_GAIN)
     elif ACTIVATION == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
+    elif ACTIVATION == "clamped":  # `tl.minimum` would turn NaN into the limit
+        x = tl.where(x > limit, limit, x)
+        y = x * _sigmoid(slope * x)
     else:
         y = tl.where(x < 0, 0.0, x)
     if GATED:
-        y *= tl.load(source + row * stride + WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+        value = tl.load(source + row * stride + WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+        if ACTIVATION == "clamped":
+            value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + 1
+        y *= value
     tl.store(out + row * WIDTH + at, y, at < WIDTH)
 
 
@@ -142,11 +204,16 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 def rotate_and_store(
-    qkv: Tensor, kv: KVLayer, batch: PagedBatch, rotary: Tensor | None, head_norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    kv: KVLayer,
+    batch: PagedBatch,
+    rotary: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
+    normed_values: bool,
 ) -> Tensor:
     _, kv_heads, _, head_size = kv.keys.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
-    heads = all_heads - 2 * kv_heads
+    heads, padded_half = all_heads - 2 * kv_heads, power_of_two(head_size // 2)
     out = qkv.new_empty(tokens, heads * head_size)
     _rotate_and_store[tokens, ceil_div(all_heads, HEADS_TOGETHER.value)](
         qkv,
@@ -165,8 +232,10 @@ def rotate_and_store(
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=head_size // 2,
-        PADDED_HALF=power_of_two(head_size // 2),
-        num_warps=1,
+        PADDED_HALF=padded_half,
+        ANGLES=(head_size if rotary is None else rotary.shape[1]) // 2,
+        NORMED_VALUES=normed_values,
+        num_warps=max(padded_half // 64, 1),
     )
     return out
 
@@ -190,39 +259,51 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
+    NORMED_VALUES: tl.constexpr,
 ) -> None:
-    """One program for a few heads of one token, be they queries, keys or values, each as its two halves."""
+    """One program for a few heads of one token, be they queries, keys or values, each as HALF pairs.
+
+    Pair i is numbers i and ANGLES + i of a head. If fewer than HALF pairs are turned, the other pairs share
+    out the rest of the head.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_TOGETHER + tl.arange(0, HEADS_TOGETHER)[:, None]
-    dims = tl.arange(0, PADDED_HALF)[None, :]
-    in_head = dims < HALF
+    pair = tl.arange(0, PADDED_HALF)[None, :]
+    left, right = pair, ANGLES + pair
+    if ANGLES < HALF:
+        left, right = tl.where(pair < ANGLES, left, right), tl.where(pair < ANGLES, right, HALF + pair)
+    in_head = pair < HALF
     real = in_head & (head < HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + token * stride + head * (2 * HALF) + dims
-    first = tl.load(source, real, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, real, other=0.0).to(tl.float32)
+    source = qkv + token * stride + head * (2 * HALF)
+    first = tl.load(source + left, real, other=0.0).to(tl.float32)
+    second = tl.load(source + right, real, other=0.0).to(tl.float32)
 
     x, y = first, second
     if query_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
-        x *= scale * _either(is_query, query_weight + dims, key_weight + dims, in_head)
-        y *= scale * _either(is_query, query_weight + HALF + dims, key_weight + HALF + dims, in_head)
+        x *= scale * _either(is_query, query_weight + left, key_weight + left, in_head)
+        y *= scale * _either(is_query, query_weight + right, key_weight + right, in_head)
+        if NORMED_VALUES:
+            first, second = first * scale, second * scale
     if rotary is not None:
-        turns = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
-        cos, sin = tl.load(turns, in_head, other=0.0), tl.load(turns + HALF, in_head, other=0.0)
+        turns = rotary + tl.load(positions + token).to(tl.int64) * (2 * ANGLES) + pair
+        cos, sin = tl.load(turns, pair < ANGLES, other=1.0), tl.load(turns + ANGLES, pair < ANGLES, other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
 
-    query = out + (token * HEADS + head) * (2 * HALF) + dims
-    tl.store(query, x, real & is_query)
-    tl.store(query + HALF, y, real & is_query)
-    slot = tl.load(slots + token).to(tl.int64)
-    cell = slot // BLOCK * block_stride + slot % BLOCK * (2 * HALF) + dims
-    key, is_key = keys + cell + (head - HEADS) * head_stride, (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(key, x, real & is_key & (slot >= 0))
-    tl.store(key + HALF, y, real & is_key & (slot >= 0))
-    value = values + cell + (head - HEADS - KV_HEADS) * head_stride
-    tl.store(value, first, real & is_value & (slot >= 0))
-    tl.store(value + HALF, second, real & is_value & (slot >= 0))
+    query = out + (token * HEADS + head) * (2 * HALF)
+    tl.store(query + left, x, real & is_query)
+    tl.store(query + right, y, real & is_query)
+    if KV_HEADS > 0:
+        slot = tl.load(slots + token).to(tl.int64)
+        cell = slot // BLOCK * block_stride + slot % BLOCK * (2 * HALF)
+        key, is_key = keys + cell + (head - HEADS) * head_stride, (head >= HEADS) & (head < HEADS + KV_HEADS)
+        tl.store(key + left, x, real & is_key & (slot >= 0))
+        tl.store(key + right, y, real & is_key & (slot >= 0))
+        value = values + cell + (head - HEADS - KV_HEADS) * head_stride
+        tl.store(value + left, first, real & is_value & (slot >= 0))
+        tl.store(value + right, second, real & is_value & (slot >= 0))
 
 
 @triton.jit

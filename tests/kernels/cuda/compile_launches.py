@@ -45,16 +45,17 @@ from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
 from tokenloom_kernels.examples import paged_batch
-from tokenloom_kernels.formats import FLOAT, INT8
-from tokenloom_kernels.operands import SampleBatch
+from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
+from tokenloom_kernels.operands import ClampedSwiglu, KVShape, Matrix, Norm, Routing, SampleBatch, Stack
 from tokenloom_weights.families import read_config
 from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import ModelSpec
-from tokenloom_weights.synthetic import CONFIGS
+from tokenloom_weights.synthetic import CONFIGS, spec_of
 
 PROCESSORS = 132
 BLOCKS = 4096
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 class Model(NamedTuple):
@@ -74,6 +75,41 @@ class BlockProduct(NamedTuple):
         return f"{self.format.name} {self[1:]}"
 
 
+class ExpertProduct(NamedTuple):
+    """From a router's scores to the sum of the experts' results, through one of their matrices."""
+
+    format: WeightFormat
+    tokens: int
+    dtype: torch.dtype = torch.bfloat16
+    model: str = "qwen3-30b-a3b"
+    matrix: str = "up"
+    exact: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.format.name} {self[1:]}"
+
+
+class Heads(NamedTuple):
+    """Attention, and the launch before it, as in Gemma 4. With sinks, as in gpt-oss."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    dtype: torch.dtype = torch.bfloat16
+    exact: bool = False
+    sinks: bool = False
+
+
+class Gains(NamedTuple):
+    """The small kernels that only Granite, Gemma and gpt-oss launch."""
+
+    dtype: torch.dtype
+    exact: bool = False
+
+
+Launches = Model | BlockProduct | ExpertProduct | Heads | Gains
+
+
 def two_layers(name: str, **changes: Any) -> ModelSpec:
     """One has a window. The changes are to the config."""
     spec = read_config(Settings(CONFIGS[name] | changes | {"num_hidden_layers": 2}, name))[1]
@@ -91,7 +127,7 @@ SPECS = {
     "narrow": two_layers("tiny-llama", hidden_act="relu"),
     "smollm3": two_layers("llama-1b", model_type="smollm3", head_dim=128, no_rope_layer_interval=2),
 }
-# Between them these reach every tiling, at the largest head that it serves.
+# Between them these reach every tiling for heads of up to 128, at the largest head that it serves.
 MODELS = [
     Model("llama-8b", torch.bfloat16),
     Model("gpt2", torch.float16),
@@ -99,10 +135,7 @@ MODELS = [
     Model("llama-8b", torch.float32),
     Model("llama-8b", torch.bfloat16, int8=True),
 ]
-ALL_MODELS = [
-    Model(*choice)
-    for choice in product(SPECS, [torch.bfloat16, torch.float16, torch.float32], *[[False, True]] * 2)
-]
+ALL_MODELS = [Model(*choice) for choice in product(SPECS, DTYPES, *[[False, True]] * 2)]
 
 # These are slow to compile, so each GPU gets a few. Between them they have every common format and tile.
 BLOCK_PRODUCTS = {
@@ -119,6 +152,36 @@ ALL_BLOCK_PRODUCTS = [
     BlockProduct(format, *launch)
     for format in (*COMMON_BLOCK_FORMATS, *ODD_FORMATS)
     for launch in [(1,), (64,), (300,), (300, torch.float16, False), (1, torch.float16), (300, torch.float32)]
+]
+
+# What only some families need is shared out too. The largest heads go to a GPU with little shared memory,
+# and to the one with tilings of its own.
+FAMILY_PARTS = {
+    80: [ExpertProduct(FLOAT, 512, matrix="down"), Gains(torch.bfloat16)],
+    89: [Heads(16, 8, 256), Heads(16, 2, 512, torch.float16), Heads(8, 1, 512, torch.float32)],
+    90: [Heads(16, 8, 256, sinks=True), Heads(32, 4, 512), ExpertProduct(Q4_K, 1), ExpertProduct(Q4_K, 2048)],
+    120: [ExpertProduct(MXFP4, 1, model="gpt-oss-20b"), ExpertProduct(INT8, 2048, model="gpt-oss-20b")],
+}
+ALL_FAMILY_PARTS = [
+    *map(Gains, DTYPES),
+    *(
+        Heads(*shape, dtype, exact, sinks=shape[2] == 64)
+        for shape in [(64, 8, 64), (16, 8, 256), (8, 1, 256), (16, 2, 512), (32, 4, 512), (16, 1, 512)]
+        for dtype, exact in product(DTYPES, [False, True])
+    ),
+    *(
+        ExpertProduct(format, tokens, dtype, "qwen3-30b-a3b" if nested else "gpt-oss-20b", matrix)
+        for format in (FLOAT, INT8, *COMMON_BLOCK_FORMATS)
+        for nested in [isinstance(format, BlockFormat) and format.nested]
+        for tokens, dtype, matrix in [
+            (1, torch.bfloat16, "up"),
+            (1, torch.float16, "down"),
+            (512, torch.bfloat16, "up"),
+            (2048, torch.bfloat16, "up"),
+            (2048, torch.bfloat16, "down"),
+            (1, torch.float32, "up"),
+        ]
+    ),
 ]
 
 # Sizes of 1, of multiples of 16 and of neither: Triton tells those apart unless it is asked not to.
@@ -143,9 +206,22 @@ class Shapes(NamedTuple):
         return torch.empty(self.spec.tensor_shapes()[name], device="meta")
 
 
-def run_steps(model: Model, chip: Chip) -> None:
-    kernels, spec = CudaKernels(torch.device("meta"), model.dtype, model.exact), SPECS[model.name]
-    kernels.chip = chip
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def empty_matrix(kernels: CudaKernels, format: WeightFormat, outputs: int, inputs: int, bias: bool) -> Matrix:
+    if not isinstance(format, BlockFormat):
+        return kernels.pack(empty(outputs, inputs), empty(outputs) if bias else None, format)
+    fields = {
+        name: empty(outputs, inputs // format.block, length, dtype=dtype)
+        for name, (dtype, length) in format.fields.items()
+    }
+    return kernels.pack_blocks(Blocks(format, fields), empty(outputs) if bias else None)
+
+
+def run_steps(model: Model, kernels: CudaKernels) -> None:
+    spec = SPECS[model.name]
     format = INT8 if model.int8 else FLOAT
     formats = {name: [part._replace(format=format)] for name, (part,) in choose_formats(Shapes(spec)).items()}
     decoder, pool = load_decoder(Shapes(spec), kernels, 64, formats), kernels.new_pool(spec.kv_shapes, BLOCKS)
@@ -156,15 +232,54 @@ def run_steps(model: Model, chip: Chip) -> None:
         kernels.score(logits, kernels.sample(logits, batch), 5)
 
 
-def run_block_product(case: BlockProduct, chip: Chip) -> None:
-    kernels, format = CudaKernels(torch.device("meta"), case.dtype, case.exact), case.format
-    kernels.chip, inputs = chip, 4096 if format.nested else 2880
-    fields = {
-        name: torch.empty(1000, inputs // format.block, length, dtype=dtype, device="meta")
-        for name, (dtype, length) in format.fields.items()
-    }
-    x = torch.empty(case.rows, inputs, dtype=case.dtype, device="meta")
-    kernels.linear(x, kernels.pack_blocks(Blocks(format, fields)))
+def run_block_product(case: BlockProduct, kernels: CudaKernels) -> None:
+    inputs = 4096 if case.format.nested else 2880
+    x = empty(case.rows, inputs, dtype=case.dtype)
+    kernels.linear(x, empty_matrix(kernels, case.format, 1000, inputs, bias=False))
+
+
+def run_expert_product(case: ExpertProduct, kernels: CudaKernels) -> None:
+    spec, by_token = spec_of(case.model), case.matrix == "up"
+    experts = spec.layers[0].experts
+    module = experts.expert.modules(spec.hidden_size)[case.matrix]
+    routing = Routing(experts.chosen, experts.renormalised, empty(experts.count))
+    routes = kernels.route(empty(case.tokens, experts.count), routing, empty(3, dtype=torch.int32)[2])
+    # No launch is compiled for the number of outputs, and packing a real number of them takes seconds.
+    matrix = empty_matrix(kernels, case.format, 64 * experts.count, module.inputs, module.bias)
+    x = empty(case.tokens if by_token else len(routes.sources), module.inputs, dtype=case.dtype)
+    kernels.routed_linear(x, Stack(matrix, experts.count, 64), routes, by_token)
+    kernels.combine(empty(len(routes.sources), spec.hidden_size, dtype=case.dtype), routes)
+
+
+def run_heads(case: Heads, kernels: CudaKernels) -> None:
+    (kv,) = kernels.new_pool([KVShape(case.kv_heads, case.size)], BLOCKS).layers
+    norms, sinks = (Norm(empty(case.size), None, 1e-6, False),) * 2, empty(case.heads) if case.sinks else None
+    rotary = empty(64, case.size // 4 if case.size == 512 else case.size)
+    for step in STEPS:
+        batch = paged_batch(step, BLOCKS, device="meta")
+        qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.size, dtype=case.dtype)
+        q = kernels.rotate_and_store(qkv, kv, batch, rotary, norms, normed_values=True)
+        kernels.attention(q, kv, batch, 1.0, True, None, sinks)
+
+
+def run_gains(case: Gains, kernels: CudaKernels) -> None:
+    x, norm = empty(2, 5376, dtype=case.dtype), Norm(empty(5376), None, 1e-6, False)
+    kernels.add_scale(empty(2, 5376), x, 0.5)
+    kernels.add_norm(x, None, norm)
+    kernels.activate(x, ClampedSwiglu(1.702, 7), gated=True)
+    kernels.cap(empty(2, 262144), 30)
+    (kv,) = kernels.new_pool([KVShape(1, 256)], 1).layers
+    batch = paged_batch([(2, 2)], 1, device="meta")
+    kernels.rotate_and_store(x, kv.without_heads(), batch, empty(64, 256), (norm, norm))
+
+
+RUNS = {
+    Model: run_steps,
+    BlockProduct: run_block_product,
+    ExpertProduct: run_expert_product,
+    Heads: run_heads,
+    Gains: run_gains,
+}
 
 
 def loop_work(kernel: CompiledKernel) -> list[str]:
@@ -178,7 +293,7 @@ def loop_work(kernel: CompiledKernel) -> list[str]:
     return [work for work, sign in signs.items() if re.search(sign, loop)]
 
 
-def report(kernel: CompiledKernel, model: Model | BlockProduct) -> dict[str, Any]:
+def report(kernel: CompiledKernel, model: Launches) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -202,15 +317,18 @@ def report(kernel: CompiledKernel, model: Model | BlockProduct) -> dict[str, Any
     }
 
 
-def main(capability: int, everything: bool) -> None:
-    compiled: dict[str, tuple[CompiledKernel, Model | BlockProduct]] = {}
-    compile_only(capability, lambda kernel: compiled.setdefault(kernel.hash, (kernel, model)))
-    for model in ALL_MODELS if everything else MODELS:
-        run_steps(model, Chip(capability, PROCESSORS))
-    for model in ALL_BLOCK_PRODUCTS if everything else BLOCK_PRODUCTS[capability]:
-        run_block_product(model, Chip(capability, PROCESSORS))
-    print(json.dumps([report(*entry) for entry in compiled.values()]))
+def compile_all(cases: list[Launches], capability: int) -> list[dict[str, Any]]:
+    compiled: dict[str, tuple[CompiledKernel, Launches]] = {}
+    compile_only(capability, lambda kernel: compiled.setdefault(kernel.hash, (kernel, case)))
+    for case in cases:
+        kernels = CudaKernels(torch.device("meta"), case.dtype, case.exact)
+        kernels.chip = Chip(capability, PROCESSORS)
+        RUNS[type(case)](case, kernels)
+    return [report(*entry) for entry in compiled.values()]
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--all" in sys.argv)
+    capability = int(sys.argv[1])
+    some = [*MODELS, *BLOCK_PRODUCTS[capability], *FAMILY_PARTS[capability]]
+    every = [*ALL_MODELS, *ALL_BLOCK_PRODUCTS, *ALL_FAMILY_PARTS]
+    print(json.dumps(compile_all(every if "--all" in sys.argv else some, capability)))

@@ -27,7 +27,7 @@ from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import HOPPER, Chip
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
-from tokenloom_weights.synthetic import RandomFourBitWeights
+from tokenloom_weights.synthetic import RandomFourBitWeights, spec_of
 
 SHAPES = {
     "llama": two_layers("llama-1b", hidden_size=1024, num_attention_heads=16, intermediate_size=512),
@@ -43,6 +43,8 @@ SHAPES = {
         intermediate_size=512,
         vocab_size=1000,
     ),
+    "4-bit gpt-oss": two_layers("tiny-gpt-oss", num_local_experts=32, num_experts_per_tok=4),
+    "gemma": spec_of("tiny-gemma4"),
 }
 MODELS = [
     Model("llama", torch.bfloat16),
@@ -50,6 +52,8 @@ MODELS = [
     Model("gpt2", torch.float16, int8=True),
     Model("odd", torch.bfloat16, exact=True, int8=True),
     Model("4-bit", torch.bfloat16),
+    Model("4-bit gpt-oss", torch.bfloat16),
+    Model("gemma", torch.float16, exact=True),
 ]
 CONTEXT = 1024
 COUNTS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 256, 257, 512, 1000]
@@ -102,7 +106,7 @@ def launches_of(model: Model) -> dict[str, list[str]]:
         return True  # which tells Triton not to compile or launch it
 
     def run_examples(kernels: CudaKernels, spec: ModelSpec, formats: Any) -> None:
-        for case in cases_for(formats):
+        for case in cases_for(spec, formats):
             for layer in case.layers(spec):
                 list(case.run(kernels, kernels, spec, layer))
         checked.update(seen)
@@ -113,7 +117,7 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     kernels.chip, kernels.processors = Chip(HOPPER, PROCESSORS), PROCESSORS
     options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
     spec = SHAPES[model.name]
-    weights = RandomFourBitWeights(spec, kernels.device) if model.name == "4-bit" else Ones(spec)
+    weights = RandomFourBitWeights(spec, kernels.device) if "4-bit" in model.name else Ones(spec)
     formats = build.choose_formats(weights, options.quantize)
     (runner,), _ = build.build_runners([(weights, formats)], kernels, options)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 pytest.importorskip("triton")
 
-from on_triton import DEVICE, DTYPES
+from on_triton import DEVICE, DTYPES, HALF
 from tokenloom.devices.example_calls import ExampleCalls
 from tokenloom_kernels.cuda import attention
 from tokenloom_kernels.cuda.attention_merge import Pieces, new_pieces
@@ -44,6 +44,7 @@ class Case:
         capability: int = HOPPER,
         processors: int = STAND_IN.processors,
         padding: tuple[int, int] = (0, 0),
+        sinks: bool = False,
     ) -> None:
         self.kernels = CudaKernels(DEVICE, dtype)
         self.kernels.chip = Chip(capability if INTERPRETED else self.kernels.chip.capability, processors)
@@ -56,13 +57,18 @@ class Case:
         self.q = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(DEVICE, dtype)
         self.q[self.tokens :] = math.nan
         self.scale = 2 / math.sqrt(head_size)  # sharp enough that one wrong key shows
+        # From one that outweighs every key, through some that are like many keys, to one that weighs nothing.
+        self.sinks = torch.linspace(14, -6, kv_heads * group, device=DEVICE) if sinks else None
 
     def run(self, causal: bool = True, window: int | None = None) -> Tensor:
-        return self.kernels.attention(self.q, self.kv, self.batch, self.scale, causal, window)[: self.tokens]
+        out = self.kernels.attention(self.q, self.kv, self.batch, self.scale, causal, window, self.sinks)
+        return out[: self.tokens]
 
     def check(self, causal: bool = True, window: int | None = None) -> None:
         reference = ReferenceKernels(DEVICE, torch.float32)
-        expected = reference.attention(self.q.float(), self.kv, self.batch, self.scale, causal, window)
+        expected = reference.attention(
+            self.q.float(), self.kv, self.batch, self.scale, causal, window, self.sinks
+        )
         tolerance = TOLERANCE[self.q.dtype]
         found = self.run(causal, window).float()
         torch.testing.assert_close(found, expected[: self.tokens], atol=tolerance, rtol=tolerance)
@@ -101,6 +107,24 @@ def test_prefill_and_decode_in_one_step_match_the_reference(dtype: torch.dtype, 
 )
 def test_any_group_and_head_size_matches(group: int, head_size: int, capability: int) -> None:
     Case([(35, 99), (1, 200), (4, 64)], group=group, head_size=head_size, capability=capability).check()
+
+
+@pytest.mark.parametrize(
+    ("head_size", "capability", "dtype"),
+    [(256, 90, HALF), (160, 89, HALF), (512, 89, HALF), (512, 90, torch.float32)],
+    ids=str,
+)
+def test_large_heads_match_split_and_whole(
+    head_size: int, capability: int, dtype: torch.dtype, scratch: list[Pieces]
+) -> None:
+    Case([(1, 300), (9, 70), (1, 3)], dtype, 1, 8, head_size, capability).check()
+    assert splits_of(scratch[0])[0] > splits_of(scratch[0])[-1] == 1
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_sink_counts_once_however_the_keys_are_split(window: int | None, scratch: list[Pieces]) -> None:
+    Case([(1, 600), (12, 40), (1, 1)], sinks=True, processors=8).check(window=window)
+    assert splits_of(scratch[0])[0] > splits_of(scratch[0])[-1] == 1
 
 
 @pytest.mark.parametrize("queries", [1, 12])
@@ -213,15 +237,15 @@ def test_a_block_beyond_32_bit_offsets_is_found() -> None:
     assert torch.equal(case.run(), expected)
 
 
-@pytest.mark.parametrize("window", [None, 700])
-def test_an_exact_row_has_the_same_bits_however_it_is_chunked(window: int | None) -> None:
+@pytest.mark.parametrize(("window", "sinks"), [(None, False), (700, False), (128, True)])
+def test_an_exact_row_has_the_same_bits_however_it_is_chunked(window: int | None, sinks: bool) -> None:
     length = 4200  # past one lap of the splits
-    case = Case([(length, length)], kv_heads=1, group=2)
+    case = Case([(length, length)], kv_heads=1, group=2, sinks=sinks)
     case.kernels.exact = True
 
     def rows(kernels: ReferenceKernels, start: int, end: int) -> Tensor:
         batch = replace(paged_batch([(end - start, end)], BLOCKS, 0, DEVICE), block_ids=case.batch.block_ids)
-        return kernels.attention(case.q[start:end], case.kv, batch, case.scale, True, window)
+        return kernels.attention(case.q[start:end], case.kv, batch, case.scale, True, window, case.sinks)
 
     for edge in (512, 4096):
         whole = rows(case.kernels, edge - 9, edge + 9)

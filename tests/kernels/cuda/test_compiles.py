@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 HERE, SOURCES = Path(__file__).parent, Path(attention_plan.__file__).parent
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
 CAPABILITIES = [int(each) for each in os.environ.get("CAPABILITIES", "80,89,90,120").split(",")]
+PRODUCTS = ("_linear", "_routed_linear")
 
 
 class Build(NamedTuple):
@@ -106,12 +107,22 @@ def test_the_exact_product_uses_one_instruction_in_all_its_tiles(builds: list[Bu
         }
 
 
+def test_the_experts_product_uses_that_instruction_too_on_weights_fetched_ahead(builds: list[Build]) -> None:
+    found = [
+        (build.capability, k) for build in builds for k in build.kernels if k["name"] == "_routed_linear"
+    ]
+    assert found
+    for capability, kernel in found:
+        assert kernel["products"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
+        assert kernel["prefetches"], kernel
+
+
 def test_a_product_unpacks_blocks_in_the_threads_that_multiply_them_from_words_fetched_ahead(
     builds: list[Build],
 ) -> None:
     for _, kernels in builds:
         products = [
-            kernel for kernel in kernels if kernel["name"] == "_linear" and kernel["constants"]["LAYOUT"]
+            kernel for kernel in kernels if kernel["name"] in PRODUCTS and kernel["constants"]["LAYOUT"]
         ]
         assert products
         assert not [kernel for kernel in products if kernel["loop_work"] or not kernel["prefetches"]]

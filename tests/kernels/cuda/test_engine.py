@@ -14,13 +14,14 @@ from driving import new_engine, picks_of, random_tokens, request, run
 from mixed_model import mixed_model
 from on_triton import DEVICE, HALF, triton_kernels
 from tape import tape_capture, watching
-from tiny_models import TINY
+from tiny_models import TINY, reference_model
 from tokenloom import LLM, LoadError, SamplingParams
 from tokenloom.core.build import build_engine
 from tokenloom.options import Options
 from tokenloom_kernels.cuda.graphs import collector_paused, graph_capture
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_weights.synthetic import RandomWeights, spec_of
 
 pytestmark = pytest.mark.slow
 
@@ -58,8 +59,9 @@ def test_log_probabilities_err_little_more_than_those_of_transformers(tiny, name
     (picks,) = picks_of(engine, request(prompt, steps, logprobs=5))
     text = torch.tensor([prompt + [pick.token for pick in picks]], device=DEVICE)
     top = torch.tensor([pick.top for pick in picks], device=DEVICE)
+    load = reference_model if TINY[name].mxfp4 else AutoModelForCausalLM.from_pretrained
     truth, theirs = (
-        AutoModelForCausalLM.from_pretrained(tiny(name), dtype=dtype)
+        load(tiny(name), dtype=dtype)
         .to(DEVICE)(text)
         .logits[0, len(prompt) - 1 : -1]
         .float()
@@ -79,6 +81,29 @@ def test_graphs_replay_rightly_on_new_inputs(tiny):
     assert len(graphed.runner.recordings) >= 5
     asked = [request(random_tokens(length, seed=length), 2 + length % 3) for length in (6, 2, 1)]
     assert picks_of(graphed, *asked) == picks_of(eager, *asked)
+
+
+@pytest.mark.parametrize("name", ["tiny-gpt-oss", "tiny-gemma4"])
+def test_exact_graphs_with_experts_score_as_the_reference_does_and_as_each_request_does_alone(name):
+    weights = RandomWeights(spec_of(name), DEVICE)
+    asked = [request(random_tokens(length, seed=length), 2, temperature=0) for length in (1, 2)]
+
+    def engine(kernels):
+        return build_engine(
+            weights, kernels, Options(kv_cache_tokens=128, max_step_tokens=4, speculate="off")
+        )
+
+    kernels = triton_kernels(exact=True, graphs=True)
+    if INTERPRETED:  # one graph is quicker to record, and both steps leave some of it to padding
+        kernels.recorded_shapes = lambda largest: [largest]
+    together = picks_of(engine(kernels), *asked)
+    assert picks_of(engine(triton_kernels(exact=True)), asked[1]) == together[1:]
+    # In 16 bits a near tie may go to another expert, which on a GPU is not rare.
+    found = together if INTERPRETED else picks_of(engine(triton_kernels(torch.float32, graphs=True)), *asked)
+    expected = picks_of(engine(ReferenceKernels(DEVICE, torch.float32)), *asked)
+    assert tokens_of(found) == tokens_of(expected)
+    for picks, truths in zip(found, expected, strict=True):
+        assert [pick.logprob for pick in picks] == pytest.approx([pick.logprob for pick in truths], abs=1e-2)
 
 
 def test_exact_replies_are_the_same_alone_batched_chunked_cached_and_preempted(tiny):

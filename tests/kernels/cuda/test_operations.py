@@ -18,7 +18,7 @@ from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import FLOAT, FORMATS, INT8
 from tokenloom_kernels.interface import NO_TOKEN
-from tokenloom_kernels.operands import KVShape, SampleBatch
+from tokenloom_kernels.operands import ClampedSwiglu, KVShape, Norm, SampleBatch
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec
 from tokenloom_weights.synthetic import spec_of
@@ -98,6 +98,47 @@ def test_activations_hold_far_from_zero(activation):
     x = torch.tensor([[-3e4, -90, -8, -1e-3, 0, 0.5, 8, 90, 3e4]], device=DEVICE)
     found = triton_kernels(torch.float32).activate(x, activation, False)
     assert_close(found, REFERENCE.activate(x, activation, False))
+
+
+def test_a_clamped_swiglu_holds_its_limits_and_keeps_nan():
+    numbers = torch.tensor([-3e4, -8, -1, 0.5, 6.9, 8, 3e4, math.nan], device=DEVICE)
+    x, activation = torch.cartesian_prod(numbers, numbers).T.reshape(1, -1), ClampedSwiglu(1.702, 7)
+    found = triton_kernels(torch.float32).activate(x, activation, True)
+    assert_close(found, REFERENCE.activate(x, activation, True), equal_nan=True)
+
+
+def test_capped_logits_stay_within_the_limit_and_keep_nan():
+    logits = 40 * randn(2, 1100)[:, :1030]
+    logits[1, :6] = torch.tensor([-math.inf, -1e30, 0, 1e-6, math.inf, math.nan])
+    expected = REFERENCE.cap(logits, 30)
+    assert_close(triton_kernels().cap(logits, 30), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize("operation", ["add_norm", "add_scale"])
+def test_a_stream_in_either_dtype_with_gaps_between_its_rows_is_changed_in_place(operation, updated, dtype):
+    update = randn(3, 1040).to(HALF)[:, :1030] if updated else None
+    setting = Norm(randn(1030), None, 1e-6, False) if operation == "add_norm" else 0.7
+    results = []
+    for ops in (triton_kernels(), ReferenceKernels(DEVICE, HALF)):
+        memory = (300 * randn(3, 1100)).to(dtype)  # whose squares overflow fp16
+        results.append((getattr(ops, operation)(memory[:, :1030], update, setting), memory))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "head_size", "turned"), [(2, 80, 20), (0, 64, 64), (0, 32, 2), (1, 512, 128), (1, 256, 256)]
+)
+def test_heads_are_turned_in_part_with_normed_values_or_with_no_keys(kv_heads, head_size, turned):
+    batch, rotary = paged_batch([(2, 33)], 2, device=DEVICE, pad_tokens=1), randn(33, turned)
+    norms = tuple(Norm(weight.clone(), None, 0.1, False) for weight in randn(2, head_size))
+    qkv, results = 3 * randn(3, (3 + 2 * kv_heads) * head_size), []
+    for ops in (triton_kernels(torch.float32), REFERENCE):
+        pool = filled_pool(ops, [KVShape(max(kv_heads, 1), head_size)], batch, 2)
+        kv = pool.layers[0] if kv_heads else pool.layers[0].without_heads()
+        results.append((ops.rotate_and_store(qkv, kv, batch, rotary, norms, kv_heads > 0), pool.blocks))
+    assert_close(*results, equal_nan=True)
 
 
 def test_a_padding_token_stores_nothing():
