@@ -1,7 +1,7 @@
 """The checks behind `tokenloom doctor` and CUDA's start-up notice a fault in any operation."""
 
 import re
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from tokenloom.devices.checks import check_kernels
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.formats import FORMATS
 from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.operands import ClampedSwiglu, Routes
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.synthetic import spec_of
@@ -20,8 +21,14 @@ from tokenloom_weights.synthetic import spec_of
 NOT_OPERATIONS = {"pack", "pack_blocks", "unpack", "block_elements", "new_pool", "describe"}
 OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS | {"logits"})
 
+SELDOM_USED = {"route", "routed_linear", "combine", "add_scale", "cap"}
+# It has all of those. Its heads are cut down, because attention would take most of the time.
+GEMMA = with_attention(spec_of("tiny-gemma4"), head_size=[16] * 3, rotary=[None] * 3)
+
 
 def spoilt(result):
+    if isinstance(result, Routes):
+        return Routes(*map(spoilt, astuple(result)))
     if isinstance(result, tuple):
         return type(result)(*map(spoilt, result))
     return 1.1 * result if result.is_floating_point() else result + 1
@@ -41,7 +48,35 @@ def doctor(*flags):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_fault_in_any_operation_fails_a_check(operation):
-    assert operation in failed_checks(operation, spec_of("tiny-llama"))
+    assert operation in failed_checks(operation, GEMMA if operation in SELDOM_USED else spec_of("tiny-llama"))
+
+
+@pytest.mark.parametrize(
+    ("operation", "spec", "when"),
+    [
+        ("attention", spec_of("tiny-gpt-oss"), lambda *given: given[6] is not None),
+        ("activate", spec_of("tiny-gpt-oss"), lambda x, kind, gated: isinstance(kind, ClampedSwiglu)),
+        ("rotate_and_store", GEMMA, lambda qkv, kv, *rest: kv.keys.shape[1] == 0),
+        ("rotate_and_store", GEMMA, lambda *given: given[5]),
+        ("route", GEMMA, lambda scores, routing, real: real < len(scores)),
+    ],
+    ids=["sinks", "clamps", "no keys", "normed values", "padding"],
+)
+def test_a_fault_that_only_one_family_would_meet_fails_a_check(operation, spec, when):
+    assert failed_checks(operation, spec, when) == [operation]
+
+
+def test_a_fault_in_a_routers_product_fails_its_check():
+    assert failed_checks("logits", spec_of("tiny-gpt-oss"), lambda x, head: head.bias is not None) == [
+        "router"
+    ]
+
+
+def test_experts_are_checked_in_a_model_whose_last_layer_has_none():
+    dense = spec_of("tiny-llama")
+    spec = replace(dense, layers=(spec_of("tiny-gpt-oss").layers[0], dense.layers[0]))
+    failed = failed_checks("routed_linear", spec, lambda x, stack, routes, by_token: not by_token)
+    assert failed == ["routed_linear", "int8_routed_linear"]
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
@@ -58,7 +93,7 @@ def test_a_fault_that_only_a_padded_step_would_meet_fails_a_check(operation):
 def test_a_fault_that_only_a_later_layer_would_meet_fails_a_check():
     spec = spec_of("tiny-llama")
     spec = with_attention(replace(spec, layers=spec.layers[:1] * 3), window=[None, 9, None])
-    assert failed_checks("attention", spec, lambda *given: given[-1] == 9) == ["attention"]
+    assert failed_checks("attention", spec, lambda *given: given[5] == 9) == ["attention"]
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
@@ -71,8 +106,9 @@ def test_the_doctor_passes_every_check_here_and_reports_a_broken_kernel(monkeypa
     status, verdicts = doctor()
     assert (status, set(verdicts.values())) == (0, {"ok"})
     formats = ("int8", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL")
-    products = {f"{format}_{name}" for format in formats for name in ("embed", "linear", "logits")}
-    assert verdicts.keys() == {*OPERATIONS, *products, "recorded steps"}
+    kinds = ("embed", "linear", "logits", "routed_linear")
+    products = {f"{format}_{name}" for format in formats for name in kinds}
+    assert verdicts.keys() == {*OPERATIONS, *products, "router", "recorded steps"}
 
     right = CpuKernels.score
     monkeypatch.setattr(CpuKernels, "score", lambda *given: spoilt(right(*given)))

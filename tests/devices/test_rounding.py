@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tokenloom.devices.checks import cases_for, compare
+from tokenloom.devices.checks import cases_for, check_kernels, compare
 from tokenloom.devices.example_calls import LONG
 from tokenloom_kernels import int8
 from tokenloom_kernels.formats import FLOAT, FORMATS, INT8
@@ -16,8 +16,8 @@ from tokenloom_kernels.reference import ReferenceKernels, attention_weights
 from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.synthetic import spec_of
 
-CASES = {case.name: case for case in cases_for(FORMATS)}
 LLAMA = spec_of("llama-8b")  # whose widest sum has 14,336 inputs
+CASES = {case.name: case for case in cases_for(LLAMA, FORMATS)}
 FEW_HEADS = with_attention(replace(LLAMA, layers=LLAMA.layers[:1]), heads=[8], kv_heads=[2])
 PARTS = 8
 
@@ -82,6 +82,10 @@ def plant(kernels, operation, fault):
 @pytest.mark.parametrize("spec", [FEW_HEADS, spec_of("gpt2")], ids=["llama", "gpt2"])
 def test_a_gpus_rounding_passes(gpu, dtype, spec):
     assert {name: failure(name, gpu(dtype), spec) for name in CASES} == dict.fromkeys(CASES)
+
+
+def test_a_gpus_rounding_passes_with_experts_and_sinks(gpu):
+    assert [check for check in check_kernels(gpu(), spec_of("tiny-gpt-oss")) if check.failure] == []
 
 
 @pytest.mark.parametrize("name", ["linear", "int8_linear"])

@@ -6,12 +6,16 @@ truth, and on the reference in the model's dtype, which shows how far from the t
 """
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
-from tokenloom.devices.example_calls import ExampleCalls, Results
+from tokenloom.devices import example_experts
+from tokenloom.devices.example_calls import ExampleCalls
+from tokenloom.devices.example_inputs import Results
 from tokenloom.devices.recording_check import replay_failure
 from tokenloom.devices.rounding import difference, worst_error
 from tokenloom.errors import LoadError
@@ -28,8 +32,9 @@ class Check(NamedTuple):
 
 
 class Case(NamedTuple):
-    call: Callable[..., Iterator[Results]]  # a method of ExampleCalls
-    part: Callable[[LayerSpec], object] = lambda layer: None  # it is tried for each kind of this in the model
+    call: Callable[..., Iterator[Results]]  # a method of ExampleCalls, or a function of one
+    # It is tried for each kind of this in the model. A layer that has no such part gives None.
+    part: Callable[[LayerSpec], object] = lambda layer: ()
     format: WeightFormat | None = None  # of its matrices, if it has any
 
     @property
@@ -38,7 +43,7 @@ class Case(NamedTuple):
         return prefix + self.call.__name__
 
     def layers(self, spec: ModelSpec) -> Collection[LayerSpec]:
-        return {self.part(layer): layer for layer in spec.layers}.values()
+        return {self.part(layer): layer for layer in spec.layers if self.part(layer) is not None}.values()
 
     def run(self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec) -> Iterator[Results]:
         calls = ExampleCalls(ops, tested, spec, layer)
@@ -49,17 +54,35 @@ def matrix_shapes(layer: LayerSpec) -> object:
     return (*layer.mixer.modules(1).values(), *layer.mlp.modules(1).values())
 
 
-def cases_for(formats: Collection[WeightFormat]) -> Iterator[Case]:
+def attention_shape(layer: LayerSpec) -> object:
+    """A layer that borrows its keys and values attends as its lender does."""
+    return replace(layer.mixer, normed_values=False, keys_as_values=False, borrows_from=None)
+
+
+def cases_for(spec: ModelSpec, formats: Collection[WeightFormat]) -> Iterator[Case]:
+    """One for each operation that the model uses, and for a product, one in each format."""
+    experts = attrgetter("experts")
+    has_experts = any(map(experts, spec.layers))
     for format in formats:
         yield Case(ExampleCalls.embed, format=format)
         yield Case(ExampleCalls.linear, matrix_shapes, format)
         yield Case(ExampleCalls.logits, format=format)
+        if has_experts:
+            yield Case(example_experts.routed_linear, experts, format)
     yield Case(ExampleCalls.join)
     yield Case(ExampleCalls.take_rows)
     yield Case(ExampleCalls.add_norm)
     yield Case(ExampleCalls.activate, lambda layer: layer.mlp)
     yield Case(ExampleCalls.rotate_and_store, lambda layer: layer.mixer)
-    yield Case(ExampleCalls.attention, lambda layer: layer.mixer)
+    yield Case(ExampleCalls.attention, attention_shape)
+    if has_experts:
+        yield Case(example_experts.router, experts)
+        yield Case(example_experts.route, experts)
+        yield Case(example_experts.combine, experts)
+    if spec.embedding_gain != 1 or any(len(layer.mlp.parts) > 1 for layer in spec.layers):
+        yield Case(ExampleCalls.add_scale)
+    if spec.logit_cap:
+        yield Case(ExampleCalls.cap)
     yield Case(ExampleCalls.sample)
     yield Case(ExampleCalls.score)
 
@@ -76,7 +99,7 @@ def attempt(check: Callable[[], str | None]) -> str | None:
 def check_kernels(
     kernels: Kernels, spec: ModelSpec, formats: Collection[WeightFormat] = FORMATS
 ) -> Iterator[Check]:
-    for case in cases_for(formats):
+    for case in cases_for(spec, formats):
         failures = (attempt(partial(compare, case, kernels, spec, layer)) for layer in case.layers(spec))
         yield Check(case.name, next(filter(None, failures), None))
 

@@ -9,24 +9,21 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenloom.devices.example_inputs import ROWS, ExampleInputs, Results
 from tokenloom.model.staging import sampling_arrays
 from tokenloom.model.weight_reader import rotary_table
 from tokenloom.plan import RowSampling, known_row
-from tokenloom_kernels.block_formats import BlockFormat
-from tokenloom_kernels.blocks import random_blocks
-from tokenloom_kernels.examples import exact_in_8_bits, filled_pool, paged_batch
+from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import BLOCK_SIZE, Matrix, Norm, PagedBatch, SampleBatch
-from tokenloom_weights.spec import LayerSpec, ModelSpec, Module
+from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch, SampleBatch
+from tokenloom_weights.spec import DenseSpec, ExpertsSpec, LayerSpec, ModelSpec, Module
 
-ROWS = (1, 13, 70, 260)  # of a product: one row, and some for each size of tile
 # Sequences as (new tokens, length). Their own blocks are shuffled, so that a wrong address shows.
 STEP = [(1, 420), (3, 65), (70, 500), (1, 1)]
 LONG = 4200  # keys: a lone query splits them into more pieces than are merged at once
@@ -34,67 +31,37 @@ PROMPT = 33  # new tokens: enough for attention's wide tiles, whatever the heads
 BLOCKS = math.ceil(LONG / BLOCK_SIZE)
 
 
-class Results(NamedTuple):
-    tensors: list[Tensor]
-    same_first_row: bool = False  # the tensors are one computation in different batches
-
-
-class ExampleCalls:
-    """`tested` is the back end whose check this is. It sets the sizes, and `ops` does the work."""
-
+class ExampleCalls(ExampleInputs):
     def __init__(self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec) -> None:
-        self.ops, self.tested, self.spec, self.mixer, self.mlp = ops, tested, spec, layer.mixer, layer.mlp
+        super().__init__(ops, tested, spec, layer)
+        self.mixer, self.mlp = layer.mixer, layer.mlp
         self.matrices = layer.mixer.modules(spec.hidden_size) | layer.mlp.modules(spec.hidden_size)
+        if size := spec.hint_size:
+            self.matrices["hint_projection"] = Module((size,), spec.hidden_size)
         self.batch = paged_batch(STEP, BLOCKS, device=ops.device)
         self.rows = len(self.batch.slots)
         # As a recorded step is. What becomes of the padding's rows is no part of any operation's contract.
         self.padded = paged_batch(STEP, BLOCKS, device=ops.device, pad_tokens=5, pad_sequences=2)
 
-    def noise(self, *shape: int, fp32: bool = False) -> Tensor:
-        """Numbers that the tested dtype holds exactly, so that every back end starts from the same."""
-        generator = torch.Generator(self.ops.device).manual_seed(sum(shape))
-        values = torch.randn(shape, generator=generator, device=self.ops.device, dtype=self.tested.dtype)
-        return values.to(torch.float32 if fp32 else self.ops.dtype)
-
-    def norm(self, width: int, centred: bool) -> Norm:
-        weight, bias = self.noise(2, width, fp32=True).unbind()
-        return Norm(weight, bias.clone() if centred else None, self.spec.norm_eps, centred)
-
-    def matrix(self, module: Module, format: WeightFormat) -> Matrix:
-        assert module.inputs
-        outputs = min(sum(module.outputs), self.tested.checked_outputs)
-        bias = self.noise(outputs) * 8 if module.bias else None  # large enough to show beside the sums
-        if isinstance(format, BlockFormat):
-            inputs = module.inputs + -module.inputs % format.block
-            return self.ops.pack_blocks(random_blocks(format, outputs, inputs, self.ops.device, inputs), bias)
-        return self.ops.pack(self.noise(outputs, module.inputs), bias, format)
-
-    def widths(self, module: Module, format: WeightFormat) -> list[int]:
-        """A joined matrix's parts may differ in format, so any run of them may be a matrix of its own."""
-        parts = module.outputs if isinstance(format, BlockFormat) else [sum(module.outputs)]
-        ends = [0, *accumulate(parts)]
-        return sorted({min(end - start, self.tested.checked_outputs) for start, end in combinations(ends, 2)})
-
-    def rows_for(self, matrix: Matrix) -> Tensor:
-        """A product with blocks may round x to 8 bits. It gets numbers that this leaves as they are."""
-        x = self.noise(max(ROWS), matrix.inputs)
-        return exact_in_8_bits(x) if isinstance(matrix.format, BlockFormat) else x
-
     def embed(self, format: WeightFormat) -> Iterator[Results]:
-        table = self.matrix(Module((100,), self.spec.hidden_size), format)
-        yield Results([self.ops.embed(table, self.batch.positions % 100)])
+        for width in filter(None, (self.spec.hidden_size, self.spec.hint_size)):
+            table = self.matrix(Module((100,), width), format)
+            yield Results([self.ops.embed(table, self.batch.positions % 100)])
 
     def join(self) -> Iterator[Results]:
-        queries, keys, _ = self.matrices["qkv"].outputs
+        queries, keys = (heads * self.mixer.head_size for heads in (self.mixer.heads, self.mixer.kv_heads))
         yield Results([self.ops.join(self.noise(self.rows, queries + keys), self.noise(self.rows, keys))])
 
     def take_rows(self) -> Iterator[Results]:
         sources = (self.noise(self.rows, self.spec.hidden_size, fp32=fp32) for fp32 in (True, False))
         yield Results([self.ops.take_rows(x, self.batch.output_rows) for x in sources])
+        if size := self.spec.hint_size:
+            yield Results([self.ops.take_rows(self.noise(self.rows, size), self.batch.output_rows)])
 
     def linear(self, format: WeightFormat) -> Iterator[Results]:
-        for module in self.matrices.values():
-            for outputs in self.widths(module, format) if module.inputs else ():
+        for name, module in self.matrices.items():
+            is_plain = module.inputs and not module.experts and name != "router"
+            for outputs in self.widths(module, format) if is_plain else ():
                 matrix = self.matrix(module._replace(outputs=(outputs,)), format)
                 x = self.rows_for(matrix)
                 yield Results([self.ops.linear(x[:rows], matrix) for rows in ROWS], same_first_row=True)
@@ -111,10 +78,17 @@ class ExampleCalls:
         for added in (update, update.float() if self.spec.learned_positions else None):
             stream = self.noise(self.rows, width, fp32=True)
             yield Results([self.ops.add_norm(stream, added, norm), stream])
+        if any(layer.mixer_end_norm for layer in self.spec.layers):  # these norms read an activation
+            for size in filter(None, (width, self.spec.hint_size)):
+                yield Results([self.ops.add_norm(self.noise(self.rows, size), None, self.norm(size, False))])
 
     def activate(self) -> Iterator[Results]:
-        x = 4 * self.noise(5, self.mlp.size * (1 + self.mlp.gated))
-        yield Results([self.ops.activate(x, self.mlp.activation, self.mlp.gated)])
+        mlps = [part.expert if isinstance(part, ExpertsSpec) else part for part in self.mlp.parts]
+        if size := self.spec.hint_size:
+            mlps.append(DenseSpec(size=size, activation=mlps[0].activation, gated=True))
+        for mlp in mlps:
+            x = 4 * self.noise(5, mlp.size * (1 + mlp.gated))
+            yield Results([self.ops.activate(x, mlp.activation, mlp.gated)])
 
     def rotate_and_store(self) -> Iterator[Results]:
         spec, batch = self.mixer, self.padded
@@ -125,8 +99,9 @@ class ExampleCalls:
         rotary = rotary_table(spec.rotary, positions).to(self.ops.device) if spec.rotary else None
         norm = self.norm(spec.head_size, False)
         norms = (norm, replace(norm, weight=norm.weight.flip(0))) if spec.head_norms else None
-        qkv = self.noise(len(batch.slots), (spec.heads + 2 * spec.kv_heads) * spec.head_size)
-        queries = self.ops.rotate_and_store(qkv, kv, batch, rotary, norms)
+        qkv = self.noise(len(batch.slots), self.matrices[spec.projection].rows)
+        own = kv if spec.borrows_from is None else kv.without_heads()
+        queries = self.ops.rotate_and_store(qkv, own, batch, rotary, norms, spec.normed_values)
         yield Results([queries[: self.rows], kv.keys, kv.values])
 
     def attention(self) -> Iterator[Results]:
@@ -147,7 +122,22 @@ class ExampleCalls:
         for part in (kv.keys, kv.values):
             part.copy_(part.to(self.tested.dtype))
         q, scale = 2 * self.noise(len(batches[-1].slots), spec.heads * spec.head_size), spec.head_size**-0.5
-        return [self.ops.attention(q[: len(b.slots)], kv, b, scale, True, spec.window) for b in batches]
+        sinks = 6 + self.noise(spec.heads, fp32=True) if spec.sinks else None  # as heavy as many keys
+        settings = (scale, True, spec.window, sinks)
+        return [self.ops.attention(q[: len(batch.slots)], kv, batch, *settings) for batch in batches]
+
+    def add_scale(self) -> Iterator[Results]:
+        for width in filter(None, (self.spec.hidden_size, self.spec.hint_size)):
+            update = self.noise(self.rows + 1, width)[:-1]
+            for fp32, added in ((True, None), (True, update), (False, update)):
+                stream = self.noise(self.rows, width, fp32=fp32)
+                yield Results([self.ops.add_scale(stream, added, 0.7), stream])
+
+    def cap(self) -> Iterator[Results]:
+        limit = self.spec.logit_cap
+        assert limit
+        logits = limit * self.noise(3, self.spec.vocab_size + 1, fp32=True)  # a head's rows have gaps too
+        yield Results([self.ops.cap(logits[:, :-1], limit)])
 
     def sample(self) -> Iterator[Results]:
         vocabulary = self.spec.vocab_size
