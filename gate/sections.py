@@ -38,6 +38,10 @@ def models(rehearse: bool) -> tuple[str, str, str]:
     return ("tiny-llama", "tiny-llama", "tiny-llama") if rehearse else ("gpt2", "llama-1b", "llama-8b")
 
 
+def expert_model(rehearse: bool) -> str:
+    return "tiny-gpt-oss" if rehearse else "qwen3-30b-a3b"
+
+
 def all_sections(rehearse: bool) -> list[Section]:
     """No engine here sizes its pool by the memory that is free: each is given its share."""
     smallest, small, large = models(rehearse)
@@ -46,10 +50,12 @@ def all_sections(rehearse: bool) -> list[Section]:
         *checks("attention", 3, rehearse),  # one test in one shard takes 4 more
         *([] if rehearse else checks("engine", 3, rehearse)),  # slow, and nothing new to rehearse
         *([] if rehearse else checks("blocks", 3, rehearse)),
+        *checks("experts", 4, rehearse),
         timing("machine", 4),
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),
         timing(f"blocks {large}", 10),
+        timing(f"blocks {expert_model(rehearse)}", 25),
         timing(f"busy {small}", 8),
         timing("gap", 2),
         timing(f"profile {small}", 6),

@@ -2,11 +2,13 @@
 
 from contextlib import closing
 
+import torch
+
 from gate.messages import alone, figure
 from gate.timings.clock import GPU, PREFILL
 from gate.timings.engines import engine_on
 from gate.timings.ours import speeds
-from on_triton import DEVICE
+from on_triton import DEVICE, HALF
 from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cuda.block_layout import block_layout
@@ -25,15 +27,18 @@ def main(model: str) -> None:
             measured = speeds(engine)
     for work, speed in measured.items():
         figure(f"{work} tok/s", speed)
-    figure("decode GB/s", bytes_for_a_token(weights) * measured["decode"] / 1e9)
+    figure("decode GB/s", bytes_for_a_token(weights, HALF) * measured["decode"] / 1e9)
 
 
-def bytes_for_a_token(weights: RandomFourBitWeights) -> int:
-    """Every matrix as it lies on the card, but for an embedding table that isn't the head too."""
-    modules, total = weights.spec.modules(), 0
-    for name, parts in choose_formats(weights).items():
-        if name != "embed" or weights.spec.tied_head:
-            for format, outputs, _ in parts:
-                assert isinstance(format, BlockFormat)
-                total += 4 * outputs * block_layout(format, modules[name].inputs, chip_of(DEVICE)).words
+def bytes_for_a_token(weights: RandomFourBitWeights, dtype: torch.dtype) -> float:
+    """The matrices as they lie on the card, but for tables that are only looked up, and idle experts."""
+    modules, formats, total = weights.spec.modules(), choose_formats(weights), 0.0
+    for name, share in weights.spec.shares_read().items():
+        inputs = modules[name].inputs
+        assert inputs
+        for format, outputs, _ in formats[name]:
+            if isinstance(format, BlockFormat):
+                total += share * outputs * 4 * block_layout(format, inputs, chip_of(DEVICE)).words
+            else:  # a router
+                total += share * format.bytes_for(outputs * inputs, dtype)
     return total

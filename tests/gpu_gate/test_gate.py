@@ -10,6 +10,7 @@ from textwrap import dedent
 
 import psutil
 import pytest
+import torch
 
 from gate.process import ROOT, SectionProcess
 from gate.report import LOG_CHARACTERS, Report
@@ -17,6 +18,7 @@ from gate.schedule import Limits, Schedule
 from gate.sections import Section, all_sections, checks, choose
 from gate.targets import Target, all_targets
 from serving import eventually
+from tokenloom_weights.synthetic import RandomFourBitWeights, spec_of
 
 # No test should reach the deadline, which only keeps a broken gate from hanging the suite.
 ROOMY = Limits(gigabytes=10, processes=10, seconds=120, section_seconds=math.inf, turn_seconds=math.inf)
@@ -255,3 +257,17 @@ def test_every_target_takes_its_figures_from_sections_that_exist():
     sides = [side for target in all_targets(False).values() for side in (target.top, target.bottom)]
     named = {side.partition(": ")[0] for side in sides if isinstance(side, str)}
     assert named and named <= {section.name for section in all_sections(False)}
+
+
+def test_a_token_of_a_model_with_experts_is_charged_for_its_chosen_ones_and_the_whole_router():
+    pytest.importorskip("triton")
+    from gate.timings.blocks import bytes_for_a_token
+
+    spec = spec_of("qwen3-30b-a3b")
+    one_layer = replace(spec, layers=spec.layers[:1])  # whose `down` and values have 6 bits
+    q4, q6 = 4.625 / 8, 6.625 / 8  # bytes for a weight on the card
+    head, router = 151936 * 2048 * q6, 128 * 2048 * 2
+    attention = 2048 * ((4096 + 512 + 4096) * q4 + 512 * q6)
+    experts = 8 * 768 * 2048 * (2 * q4 + q6)
+    found = bytes_for_a_token(RandomFourBitWeights(one_layer, torch.device("cpu")), torch.bfloat16)
+    assert found == pytest.approx(head + router + attention + experts, abs=1)
