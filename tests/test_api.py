@@ -96,7 +96,7 @@ llm = LLM(sys.argv[1], device="cpu", draft=sys.argv[1], speculate=2, cache_dir=s
 engine = llm._service._thread.engine
 runners = engine.runner, engine.speculator.model.runner
 parts = [engine.scheduler.cache, engine.runner.kernels, *(runner.pool.blocks for runner in runners)]
-parts = [weakref.ref(part) for part in parts + [runner.decoder.embedding.data for runner in runners]]
+parts = [weakref.ref(part) for part in parts + [runner.decoder.embedding.table.data for runner in runners]]
 del engine, runners
 
 # What a user may well still hold: a stream that is half read, one not begun, and an error with its traceback.

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 CONTEXT = 256
 VOCAB_SIZE = 323
@@ -34,6 +36,8 @@ class Tiny:
     old_spelling: bool = False  # rope_theta and rope_scaling, no layer_types, the template in JSON
     sharded: bool = False
     dtype: torch.dtype = torch.float32
+    new_names: bool = False  # tensors are named and stacked as transformers 5 holds them in memory
+    mxfp4: bool = False  # the experts are stored as gpt-oss's were released
 
 
 def shape(hidden, heads, kv_heads, **more):
@@ -51,6 +55,22 @@ LLAMA3 = {"rope_type": "llama3", **STRETCH, "low_freq_factor": 1.0, "high_freq_f
 YARN = {"rope_type": "yarn", **STRETCH}
 LINEAR = {"rope_type": "linear", "rope_theta": 5_000.0, "factor": 2.0}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+MULTIPLIERS = {
+    "attention_multiplier": 0.11,
+    "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.7,
+    "rms_norm_eps": 0.01,
+}
+GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, **MULTIPLIERS}
+QWEN_EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+GPT_OSS = shape(64, 8, 2, intermediate_size=96, head_dim=32, num_local_experts=5, num_experts_per_tok=2)
+GPT_OSS |= {"sliding_window": 23, "max_position_embeddings": 131072}
+WINDOWS = ["sliding_attention", "sliding_attention", "full_attention"]
+GEMMA = shape(64, 4, 2, num_hidden_layers=3, layer_types=WINDOWS, sliding_window=21, head_dim=32)
+GEMMA |= {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+VISION = shape(32, 2, 2, num_hidden_layers=1, head_dim=16, position_embedding_size=16)
 
 TINY = {
     "gpt2": Tiny("gpt2", {"n_embd": 64, "n_head": 2}),
@@ -97,6 +117,34 @@ TINY = {
         dtype=torch.bfloat16,
     ),
     "smollm3": Tiny("smollm3", shape(64, 4, 2, num_hidden_layers=5, pad_token_id=0)),
+    "granite": Tiny("granite", shape(64, 4, 2, attention_bias=True, mlp_bias=True, **MULTIPLIERS)),
+    "granitemoe": Tiny("granitemoe", shape(64, 4, 2, **GRANITE_EXPERTS, tie_word_embeddings=True)),
+    "granitemoe-shared": Tiny(
+        "granitemoeshared", shape(96, 3, 1, **GRANITE_EXPERTS, shared_intermediate_size=80), new_names=True
+    ),
+    "qwen3-moe": Tiny("qwen3_moe", shape(64, 4, 2, **QWEN_EXPERTS, head_dim=32, norm_topk_prob=True)),
+    "qwen3-moe-mixed": Tiny(
+        "qwen3_moe",
+        shape(80, 2, 1, **QWEN_EXPERTS, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[1]),
+        new_names=True,
+    ),
+    "gpt-oss": Tiny("gpt_oss", GPT_OSS | {"swiglu_limit": 1.5, "swiglu_alpha": 1.4}),
+    "gpt-oss-mxfp4": Tiny("gpt_oss", GPT_OSS, mxfp4=True),
+    "gemma4-small": Tiny(
+        "gemma4",
+        GEMMA
+        | {"num_hidden_layers": 6, "layer_types": WINDOWS[1:] * 3, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
+        | {"use_double_wide_mlp": True, "num_key_value_heads": 1},
+    ),
+    "gemma4-dense": Tiny("gemma4_text", GEMMA | KEYS_AS_VALUES | {"head_dim": 256, "global_head_dim": 512}),
+    "gemma4-experts": Tiny(
+        "gemma4_text",
+        GEMMA
+        | KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 96},
+    ),
+    "gemma4-unified": Tiny("gemma4_unified_text", GEMMA | KEYS_AS_VALUES),
 }
 
 
@@ -113,12 +161,19 @@ def save_tiny(name: str, folder: Path, **config_overrides) -> Path:
         **tiny.config,
         **config_overrides,
     }
+    if tiny.model_type == "gemma4":  # a multimodal wrapper
+        settings = {"text_config": settings, "vision_config": VISION}
     # Through JSON for a deep copy: transformers edits the dictionaries that it is given.
     config = AutoConfig.for_model(tiny.model_type, **json.loads(json.dumps(settings)))
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config)
     randomise(model)
-    model.to(tiny.dtype).save_pretrained(folder, max_shard_size="200KB" if tiny.sharded else "1GB")
+    shard_size = "200KB" if tiny.sharded else "1GB"
+    model.to(tiny.dtype).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not tiny.new_names
+    )
+    if tiny.mxfp4:
+        store_experts_in_mxfp4(folder)
 
     build_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {
@@ -141,11 +196,47 @@ def randomise(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:
-            inputs = parameter.shape[0 if ".c_" in name else 1]  # GPT-2's matrices are transposed
-            parameter.copy_(noise * 1.5 / inputs**0.5)
+        if parameter.ndim > 1 and not name.endswith("bias"):
+            transposed = ".c_" in name or (parameter.ndim == 3 and model.config.model_type == "gpt_oss")
+            parameter.copy_(noise * 1.5 / parameter.shape[-2 if transposed else -1] ** 0.5)
         else:
             parameter.copy_(0.2 * noise + (0 if name.endswith("bias") else 1))
+        if "gemma" in model.config.model_type and name.endswith("q_norm.weight"):
+            parameter.mul_(len(parameter) ** -0.5)  # its scores have no other scale
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 1.2, generator=generator)
+
+
+def store_experts_in_mxfp4(folder):
+    """Random codes take the place of the experts' matrices."""
+    generator, tensors = torch.Generator().manual_seed(0), load_file(folder / "model.safetensors")
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), generator=generator).byte()
+        tensors[f"{name}_scales"] = torch.randint(122, 125, blocks, generator=generator).byte()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+
+
+def reference_model(folder, dtype=torch.float32):
+    """The model as `transformers` runs it. It widens MXFP4 too, though its loader can't without a GPU."""
+    config = AutoConfig.from_pretrained(folder)
+    if not hasattr(config, "quantization_config"):
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    del config.quantization_config
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        tensors[name] = convert_moe_packed_tensors(
+            tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        )
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+    model.load_state_dict(tensors)
+    return model.eval()
 
 
 def respell(path):

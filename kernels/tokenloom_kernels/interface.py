@@ -1,7 +1,8 @@
 """What every back end provides: the operations that the engine is written against.
 
-Nine of them make a forward pass, and two more turn its logits into tokens. This file says what each
-means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do them fast.
+Nine of them make a forward pass, five more serve only some families, and two turn logits into tokens. This
+file says what each means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do
+them fast.
 
 Arithmetic is fp32. Between operations, activations are fp32 on the CPU kernels, and in the model's dtype
 on the other two back ends. The residual stream and the logits are fp32 everywhere.
@@ -27,8 +28,11 @@ from tokenloom_kernels.operands import (
     Matrix,
     Norm,
     PagedBatch,
+    Routes,
+    Routing,
     SampleBatch,
     Scores,
+    Stack,
     StepShape,
 )
 
@@ -56,7 +60,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `update` to the residual stream in place, and returns a normalised copy of the stream."""
+        """Adds `update` to the residual stream in place, and returns a normalised copy of the stream.
+
+        An activation may stand in for the stream, as when a norm follows a part of a layer.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -80,23 +87,35 @@ class Kernels(ABC):
         batch: PagedBatch,
         rotary: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
+        normed_values: bool = False,
     ) -> Tensor:
         """Puts each token's keys and values in its slot, and returns its queries.
 
-        qkv is [tokens, (heads + 2 kv_heads) * head_size]. Each query and key head is first
-        normalised by `head_norms` (RMS, no bias), then turned by its position's row of `rotary`:
-        [positions, head_size] fp32, cosines then sines. Either is skipped if it is None.
+        qkv is [tokens, (heads + 2 kv_heads) * head_size], where kv_heads may be 0. Each query and key
+        head is first normalised by `head_norms` (RMS, no bias), then turned by its position's row of
+        `rotary`: [positions, turned] fp32, cosines then sines. Either is skipped if it is None. Only a
+        head's first `turned` numbers are turned. With `normed_values` each value head is normalised too,
+        with the eps of `head_norms` and no gain.
         """
 
     @abstractmethod
     def attention(
-        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """softmax(scale q k^T) v over each sequence's own blocks; [tokens, heads * head_size] in and out.
 
         A sequence's queries are its last tokens. `causal` hides later positions, and `window`
         hides those that are that many or more behind. Query heads share KV heads in equal,
         consecutive groups. What padding rows hold afterwards is undefined.
+
+        `sinks` is [heads] fp32: one more score in each head's softmax. It isn't scaled, and its value is 0.
         """
 
     @abstractmethod
@@ -113,6 +132,39 @@ class Kernels(ABC):
         GPT-2's logits lie near -100, where bf16 has steps of 0.5: enough to move a probability by a quarter.
         """
         return self.linear(x, head)
+
+    # For mixtures of experts
+
+    @abstractmethod
+    def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
+        """Sends each token to the experts that it scores highest. Of equal scores the lower expert wins.
+
+        `scores` is [tokens, experts] fp32, and `real` is one int32. The tokens from that one on are padding,
+        which wakes no expert in a recorded step. What their rows hold afterwards is undefined. A token with
+        a NaN among its scores still goes to distinct experts.
+        """
+
+    @abstractmethod
+    def routed_linear(self, x: Tensor, stack: Stack, routes: Routes, by_token: bool) -> Tensor:
+        """[tokens * chosen, outputs]: each row of the routes times its own expert's matrix, with its bias.
+
+        x has a row for each token if `by_token`, or else one for each row of the routes. An expert's
+        weights are read once for all of its rows, and not at all if it has none.
+        """
+
+    @abstractmethod
+    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+        """[tokens, width]: each token's rows of x times their shares, added from its best choice down."""
+
+    # For Granite and Gemma
+
+    @abstractmethod
+    def add_scale(self, residual: Tensor, update: Tensor | None, gain: float) -> Tensor:
+        """residual = (residual + update) * gain, in place. It returns a copy, as an activation."""
+
+    @abstractmethod
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        """limit * tanh(logits / limit), in fp32. It may use up `logits`."""
 
     # Choosing tokens
 

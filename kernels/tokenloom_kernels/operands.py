@@ -13,7 +13,23 @@ from tokenloom_kernels.formats import WeightFormat
 
 BLOCK_SIZE = 32  # tokens in one block of the KV pool
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+MAX_HEAD_SIZE = 512  # the attention kernels' widest tile
+MAX_EXPERTS = 1024  # in one layer
+STACK_ALIGNMENT = 64  # outputs: each expert begins at a multiple of this, and so at the edge of a tile
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation, which is always gated: gate * sigmoid(slope * gate) * (value + 1).
+
+    The gate is first held below `limit`, and the value within `limit` of zero.
+    """
+
+    slope: float
+    limit: float
+
+
+PlainActivation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = PlainActivation | ClampedSwiglu
 
 
 class DeviceError(Exception):
@@ -40,6 +56,38 @@ class Joined:
 
 
 @dataclass(frozen=True, slots=True)
+class Stack:
+    """A matrix for each expert, packed as one: the first expert's outputs, then the second's, and so on."""
+
+    matrix: Matrix
+    experts: int
+    outputs: int  # of one expert. Zeros follow them, up to `stride`
+
+    @property
+    def stride(self) -> int:
+        return self.matrix.outputs // self.experts
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a token's scores for the experts become its choices, and each choice's share of the result."""
+
+    chosen: int  # experts for each token
+    renormalised: bool  # the softmax is over the chosen experts' scores, or else over every expert's
+    gains: Tensor | None = None  # [experts] fp32: then multiplies a share
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """Where a step's tokens go. Each choice has a row, and the rows are sorted by expert, then by token."""
+
+    starts: Tensor  # [experts + 1]: expert e owns rows starts[e] to starts[e + 1]
+    sources: Tensor  # [tokens * chosen]: each row's token
+    places: Tensor  # [tokens, chosen]: each token's rows, its best choice first
+    shares: Tensor  # [tokens, chosen] fp32
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
     weight: Tensor  # [width] fp32
     bias: Tensor | None  # [width] fp32
@@ -60,6 +108,10 @@ class KVLayer:
 
     keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
+
+    def without_heads(self) -> "KVLayer":
+        """For a layer that has only queries, and so stores nothing."""
+        return KVLayer(self.keys[:, :0], self.values[:, :0])
 
 
 @dataclass(frozen=True, slots=True)

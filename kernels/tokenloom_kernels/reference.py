@@ -17,6 +17,7 @@ A layer's `kv.keys` and `kv.values` are each [blocks, kv_heads, slots in a block
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -30,14 +31,19 @@ from tokenloom_kernels.noise import gumbel
 from tokenloom_kernels.operands import (
     BLOCK_SIZE,
     Activation,
+    ClampedSwiglu,
     KVLayer,
     KVPool,
     KVShape,
     Matrix,
     Norm,
     PagedBatch,
+    PlainActivation,
+    Routes,
+    Routing,
     SampleBatch,
     Scores,
+    Stack,
 )
 
 
@@ -67,9 +73,11 @@ class ReferenceKernels(Kernels):
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        return normalise(residual, norm).to(self.dtype)
+        return normalise(residual.float(), norm).to(self.dtype)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if isinstance(activation, ClampedSwiglu):
+            return clamped_swiglu(x.float(), *activation).to(self.dtype)
         if not gated:
             return ACTIVATIONS[activation](x.float()).to(self.dtype)
         gate, value = x.float().chunk(2, dim=1)
@@ -82,12 +90,15 @@ class ReferenceKernels(Kernels):
         batch: PagedBatch,
         rotary: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
+        normed_values: bool = False,
     ) -> Tensor:
         _, kv_heads, _, head_size = kv.keys.shape
         by_head = qkv.float().unflatten(1, (-1, head_size))
         q, k, v = by_head.split([by_head.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if head_norms is not None:
             q, k = normalise(q, head_norms[0]), normalise(k, head_norms[1])
+            if normed_values:
+                v = v * torch.rsqrt(v.square().mean(dim=-1, keepdim=True) + head_norms[0].eps)
         if rotary is not None:
             q, k = rotate(q, rotary[batch.positions]), rotate(k, rotary[batch.positions])
         real = batch.slots >= 0  # a padding token has the slot -1
@@ -97,7 +108,14 @@ class ReferenceKernels(Kernels):
         return q.flatten(1).to(self.dtype)
 
     def attention(
-        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         head_size = kv.keys.shape[3]
         out = torch.zeros_like(q)
@@ -109,7 +127,7 @@ class ReferenceKernels(Kernels):
                 queries = q[rows].float().unflatten(1, (-1, head_size)).transpose(0, 1)
                 heads = len(queries)
                 keys, values = (gather(part, table, length, heads) for part in (kv.keys, kv.values))
-                weights = attention_weights(queries, keys, scale, causal, window)
+                weights = attention_weights(queries, keys, scale, causal, window, sinks)
                 out[rows] = (weights @ values).transpose(0, 1).flatten(1).to(out.dtype)
         return out
 
@@ -145,6 +163,41 @@ class ReferenceKernels(Kernels):
         chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
         return Scores(chosen, order.int(), logprobs.gather(1, order))
 
+    # These five serve only some families, and GPT-2 and Llama need none of them.
+
+    def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
+        if routing.renormalised:
+            shares = scores.gather(1, best).softmax(dim=1)
+        else:
+            shares = scores.softmax(dim=1).gather(1, best)
+        if routing.gains is not None:
+            shares = shares * routing.gains[best]
+        experts, choices = best.flatten().sort(stable=True)  # by expert, and within one by token
+        starts = torch.searchsorted(experts, torch.arange(scores.shape[1] + 1, device=scores.device))
+        places = choices.argsort().view(best.shape)
+        return Routes(starts.int(), (choices // routing.chosen).int(), places.int(), shares)
+
+    def routed_linear(self, x: Tensor, stack: Stack, routes: Routes, by_token: bool) -> Tensor:
+        rows = x[routes.sources] if by_token else x
+        out = rows.new_empty(len(rows), stack.outputs)
+        for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
+            if start < end:
+                own = slice(expert * stack.stride, expert * stack.stride + stack.outputs)
+                sums = rows[start:end].float() @ self.unpack_rows(stack.matrix, own.start, own.stop).T
+                out[start:end] = sums if stack.matrix.bias is None else sums + stack.matrix.bias[own]
+        return out
+
+    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+        return (x[routes.places] * routes.shares[..., None]).sum(dim=1).to(self.dtype)
+
+    def add_scale(self, residual: Tensor, update: Tensor | None, gain: float) -> Tensor:
+        residual.copy_((residual if update is None else residual.float() + update) * gain)
+        return residual.to(self.dtype, copy=True)
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        return limit * torch.tanh(logits / limit)
+
     # The rest says how this back end keeps matrices and the pool in memory.
 
     def describe(self) -> str:
@@ -175,12 +228,18 @@ ROUNDINGS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {
     INT8: lambda weight: int8.restored(*int8.quantise(int8.in_groups(weight)), weight.shape[1]),
 }
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[PlainActivation, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x * torch.sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: x.clamp(min=0),
 }
+
+
+def clamped_swiglu(x: Tensor, slope: float, limit: float) -> Tensor:
+    gate, value = x.chunk(2, dim=1)
+    gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
+    return gate * torch.sigmoid(slope * gate) * (value + 1)
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -191,10 +250,13 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
-    """Turns each pair (x[i], x[i + head_size / 2]) of [tokens, heads, head_size] by its token's angle i."""
+    """Turns each pair (x[i], x[i + angles]) of [tokens, heads, head_size] by its token's angle i.
+
+    There are usually head_size / 2 angles. With fewer, the rest of the head stays as it is.
+    """
     cos, sin = turns[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def gather(part: Tensor, table: Tensor, length: int, heads: int) -> Tensor:
@@ -204,7 +266,7 @@ def gather(part: Tensor, table: Tensor, length: int, heads: int) -> Tensor:
 
 
 def attention_weights(
-    queries: Tensor, keys: Tensor, scale: float, causal: bool, window: int | None
+    queries: Tensor, keys: Tensor, scale: float, causal: bool, window: int | None, sinks: Tensor | None
 ) -> Tensor:
     """[heads, queries, keys]: how much each of the last tokens looks at each token."""
     positions = torch.arange(keys.shape[1], device=keys.device)
@@ -214,7 +276,11 @@ def attention_weights(
         scores.masked_fill_(behind < 0, -math.inf)
     if window is not None:
         scores.masked_fill_(behind >= window, -math.inf)
-    return scores.softmax(dim=-1)
+    if sinks is None:
+        return scores.softmax(dim=-1)
+    # A sink takes its share of the softmax and gives nothing back, so a head can choose to look nowhere.
+    with_sinks = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
+    return with_sinks.softmax(dim=-1)[..., :-1]
 
 
 def keep_likely(z: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:

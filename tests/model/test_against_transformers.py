@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from driving import new_engine, picks_of, random_tokens, request
 from serving import GPT2, SMOL
-from tiny_models import TINY
+from tiny_models import TINY, reference_model
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.cpu.backend import CpuKernels
@@ -36,8 +36,7 @@ def our_logprobs(model, tokens, kernels):
 
 @torch.no_grad()
 def their_logprobs(model, tokens, dtype):
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
-    return reference(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+    return reference_model(model, dtype)(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
 
 @pytest.fixture(params=[*(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, SMOL)), *TINY])

@@ -85,7 +85,7 @@ def test_matrices_name_their_format_and_take_the_memory_that_was_foreseen(quanti
     spec = spec_of("tiny-gpt2")  # with widths that need no padding
     weights = RandomWeights(replace(spec, vocab_size=320), CPU)
     decoder = engine_for(weights, quantize=quantize).runner.decoder
-    matrices = [decoder.head]
+    matrices = [decoder.head.matrix]
     for layer in decoder.layers:
         matrices += [layer.mixer.qkv, layer.mixer.out, layer.mlp.up, layer.mlp.down]
     assert ({matrix.format for matrix in matrices}, decoder.positions.format) == ({format}, FLOAT)

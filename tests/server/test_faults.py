@@ -33,7 +33,7 @@ def in_the_model(service, job, monkeypatch):
 
 def as_nan(service, job, monkeypatch):
     decoder = engine_of(service).runner.decoder
-    data, strip = decoder.embedding.data, decoder.kernels.strip(decoder.embedding)
+    data, strip = decoder.embedding.table.data, decoder.kernels.strip(decoder.embedding.table)
     data[CURSED // strip, :, CURSED % strip] = float("nan")
 
 

@@ -10,10 +10,11 @@ from tokenloom_weights.families.family import Family, checked_head_size, read_ac
 from tokenloom_weights.file_kinds import CONFIG, weight_files
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.locate import locate
-from tokenloom_weights.matching import Recipe, checked, match_tensors
+from tokenloom_weights.matching import AnyRecipe, Recipe, match_tensors
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.shards import list_tensors
 from tokenloom_weights.spec import AttentionSpec, CheckpointError, DenseSpec, LayerSpec, ModelSpec
+from tokenloom_weights.stored_tensors import StoredTensors
 from tokenloom_weights.tokenizer_files import tokenizer_json
 
 MODULES, TOKEN_TYPES = "modules.json", "embeddings.token_type_embeddings.weight"
@@ -83,7 +84,7 @@ class SentenceEncoder:
     pooling: str
     normalised: bool
     lower_case: bool
-    recipes: dict[str, Recipe] = field(repr=False)
+    recipes: dict[str, AnyRecipe] = field(repr=False)
     fingerprint: bytes = b""  # nothing of an encoder's is cached
 
     def rounded_parts(self, matrix: str) -> tuple[()]:
@@ -116,7 +117,8 @@ def open_encoder(model: str | os.PathLike[str]) -> SentenceEncoder:
     _, recipes = match_tensors(folder.name, BERT, spec, stored)
     if not (types := stored.get(TOKEN_TYPES) or stored.get(BERT.prefix + TOKEN_TYPES)):
         raise CheckpointError(f"{folder.name} has no tensor {TOKEN_TYPES}. {EXAMPLE}")
-    types = checked(folder.name, types, (config.integer("type_vocab_size", 2), spec.hidden_size))
+    shape = (config.integer("type_vocab_size", 2), spec.hidden_size)
+    types = StoredTensors(folder.name, {types.name: types}).take(types.name, shape)
     recipes[TOKEN_TYPES] = Recipe((types,), transposed=False)
     return SentenceEncoder(folder.name, spec, tokenizer, pooling, normalised, lower_case, recipes)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_weights import generation, tokenizer_files
-from tokenloom_weights.families import read_config
+from tokenloom_weights.families import read_config, text_config
 from tokenloom_weights.file_kinds import CONFIG, weight_files
 from tokenloom_weights.fingerprint import fingerprint_of
 from tokenloom_weights.folder import Folder
@@ -18,7 +18,7 @@ from tokenloom_weights.gguf_files.model_spec import read_spec
 from tokenloom_weights.gguf_files.naming import GgufFiles
 from tokenloom_weights.gguf_files.tokenizer import read_tokenizer
 from tokenloom_weights.locate import locate
-from tokenloom_weights.matching import Recipe, main_dtype, match_tensors
+from tokenloom_weights.matching import AnyRecipe, main_dtype, match_tensors
 from tokenloom_weights.shards import list_tensors
 from tokenloom_weights.spec import CheckpointError, ModelSpec, Part
 
@@ -35,7 +35,7 @@ class Checkpoint:
     special_tokens: dict[str, str]  # by role: "bos_token", "eos_token", ...
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float]  # only what the checkpoint sets; top_k is an int
-    recipes: Mapping[str, Recipe | tensors.GgufRecipe] = field(repr=False)
+    recipes: Mapping[str, AnyRecipe | tensors.GgufRecipe] = field(repr=False)
 
     def rounded_parts(self, matrix: str) -> Sequence[Part]:
         return self.recipes[f"{matrix}.weight"].rounded_parts()
@@ -64,7 +64,7 @@ def read_folder(folder: Folder) -> Checkpoint:
     chat_templates = tokenizer_files.chat_templates(folder, tokenizer_config)
     special_tokens = tokenizer_files.special_tokens(folder, tokenizer_config)
     generation_config = folder.settings(generation.GENERATION_CONFIG)
-    end_tokens = generation.end_tokens(config, generation_config, spec.vocab_size)
+    end_tokens = generation.end_tokens([config, text_config(config), generation_config], spec.vocab_size)
     sampling_defaults = generation.sampling_defaults(generation_config)
 
     # Only now, with nothing else left to refuse the model for, are its weights downloaded.
@@ -74,6 +74,7 @@ def read_folder(folder: Folder) -> Checkpoint:
         spec=spec,
         fingerprint=fingerprint_of(spec, [folder.stamp(file) for file in files]),
         dtype=main_dtype(recipes),
+        block_types=tuple({part.format.name for each in recipes.values() for part in each.rounded_parts()}),
         tokenizer_json=tokenizer_json,
         chat_templates=chat_templates,
         special_tokens=special_tokens,
@@ -93,7 +94,7 @@ def read_gguf(model: GgufFiles) -> Checkpoint:
 
     # So far only the headers were read. Asking for a file's stamp downloads it.
     stamps = [model.folder.stamp(file) for file in model.files]
-    spec, stored = tensors.with_rope_divisors(spec, header), header.tensors.values()
+    spec, stored = tensors.with_rope_divisors(spec, form, header), header.tensors.values()
     tensors.log_widening(model.name, stored)
     return Checkpoint(
         name=model.name,

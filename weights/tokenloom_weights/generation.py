@@ -5,10 +5,10 @@ from tokenloom_weights.settings import Settings
 GENERATION_CONFIG = "generation_config.json"
 
 
-def end_tokens(config: Settings, generation: Settings, vocab_size: int) -> frozenset[int]:
+def end_tokens(places: list[Settings], vocab_size: int) -> frozenset[int]:
     """Chat models often name the end of a text in one file and the end of a turn in the other."""
     tokens: set[int] = set()
-    for settings in (config, generation):
+    for settings in places:
         if settings.has("eos_token_id"):
             value = settings.values["eos_token_id"]
             listed = value if isinstance(value, list) else [value]

@@ -4,6 +4,7 @@ The match is exact both ways. A tensor left over means arithmetic that the decod
 it is as much an error as a missing one.
 """
 
+import logging
 import math
 import re
 from collections import Counter
@@ -12,13 +13,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tokenloom_weights.families.family import Family
+from tokenloom_weights.expert_tensors import FloatExperts, Mxfp4Experts, match_experts
+from tokenloom_weights.families.family import Family, renamed, unused_names
 from tokenloom_weights.shards import Stored
-from tokenloom_weights.spec import CheckpointError, ModelSpec
+from tokenloom_weights.spec import ModelSpec
+from tokenloom_weights.stored_tensors import FLOATS, StoredTensors
 
 HEAD = "lm_head.weight"
-FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-MISMATCH = "The weights don't fit config.json: download the model again, or choose another."
+
+log = logging.getLogger("tokenloom.weights")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +37,14 @@ class Recipe:
         return ()
 
 
+AnyRecipe = Recipe | FloatExperts | Mxfp4Experts
+
+
 def match_tensors(
     model: str, family: Family, spec: ModelSpec, stored: dict[str, Stored]
-) -> tuple[ModelSpec, dict[str, Recipe]]:
+) -> tuple[ModelSpec, dict[str, AnyRecipe]]:
     """The recipe for each of the spec's tensors, and the spec with its head tied as the weights have it."""
+    stored = renamed(text_tensors(model, family, stored), family.renames)
     prefix = family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
     left = {name: tensor for name, tensor in stored.items() if not re.search(family.buffers, name)}
     if spec.tied_head and HEAD in left:
@@ -47,43 +54,38 @@ def match_tensors(
         if embed is not head and not same_values(embed, head):
             spec, left[HEAD] = replace(spec, tied_head=False), head
 
-    recipes, modules = {}, spec.modules()
+    recipes: dict[str, AnyRecipe] = {}
+    tensors, modules = StoredTensors(model, left), spec.modules()
     for name, shape in spec.tensor_shapes().items():
         sources = [HEAD] if name == "head.weight" else [prefix + source for source in family.sources(name)]
+        module = modules[name.rpartition(".")[0]]
+        if module.experts:
+            recipes[name] = match_experts(tensors, sources[0], module, family.interleaved_experts)
+            continue
         transposed = family.transposed and name.startswith("layers.") and len(shape) == 2
         # A checkpoint may have joined the parts already, as GPT-2's has its queries, keys and values.
-        part_rows = modules[name.rpartition(".")[0]].outputs if len(sources) > 1 else shape[:1]
+        part_rows = module.outputs if len(sources) > 1 else shape[:1]
         parts = []
         for source, rows in zip(sources, part_rows, strict=True):
-            if source not in left:
-                raise CheckpointError(f"{model} has no tensor {source}. {MISMATCH}")
             wanted = (rows, *shape[1:])
-            parts.append(checked(model, left.pop(source), wanted[::-1] if transposed else wanted))
+            parts.append(tensors.take(source, wanted[::-1] if transposed else wanted))
         recipes[name] = Recipe(tuple(parts), transposed)
-    if left:
-        others = f" and {len(left) - 1} more" if len(left) > 1 else ""
-        raise CheckpointError(f"{model} has an unexpected tensor, {min(left)}{others}. {MISMATCH}")
+    tensors.refuse_the_rest(but={prefix + name for name in unused_names(spec, family.sources)})
     return spec, recipes
+
+
+def text_tensors(model: str, family: Family, stored: dict[str, Stored]) -> dict[str, Stored]:
+    text = {name: tensor for name, tensor in stored.items() if not re.search(family.other_media, name)}
+    if len(text) < len(stored):
+        log.warning("%s is multimodal. Only its text model is loaded, so it takes no images or sound.", model)
+    return text
 
 
 def same_values(first: Stored, second: Stored) -> bool:
     return (first.shape, first.dtype) == (second.shape, second.dtype) and first.read().equal(second.read())
 
 
-def checked(model: str, tensor: Stored, shape: tuple[int, ...]) -> Stored:
-    if tensor.dtype not in FLOATS:
-        raise CheckpointError(
-            f"{model} stores {tensor.name} as {tensor.dtype}, and tokenloom loads only F32, BF16 and F16. "
-            "Choose the model's unquantised version."
-        )
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"{model} stores {tensor.name} with shape {list(tensor.shape)}, not {list(shape)}. {MISMATCH}"
-        )
-    return tensor
-
-
-def main_dtype(recipes: dict[str, Recipe]) -> torch.dtype:
+def main_dtype(recipes: dict[str, AnyRecipe]) -> torch.dtype:
     """The dtype of most of the weights. config.json's own claim is often stale."""
     elements: Counter[str] = Counter()
     for recipe in recipes.values():

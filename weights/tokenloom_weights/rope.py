@@ -37,7 +37,9 @@ def read_rotary(config: Settings, head_size: int) -> tuple[Rotary, int]:
     kind = rope.get(key, str, "default")
     if kind not in SCALINGS:
         raise rope.unsupported(key, f"Choose a model whose rope type is one of: {', '.join(SCALINGS)}.")
-    rope.refuse_unless(partial_rotary_factor=1, **dict.fromkeys(sorted(rope.values.keys() - KNOWN_KEYS)))
+    rope.refuse_unless(**dict.fromkeys(sorted(rope.values.keys() - KNOWN_KEYS)))
+    if kind != "proportional":
+        rope.refuse_unless(partial_rotary_factor=1)
     if rope.number("rope_theta") <= 1:
         raise rope.invalid("rope_theta", "a number above 1")
 
@@ -60,6 +62,15 @@ def unscaled(periods: Tensor, rope: Settings) -> Tensor:
 def linear(periods: Tensor, rope: Settings) -> Tensor:
     """Every pair slows down alike."""
     return 1.0 / periods / rope.number("factor")
+
+
+def proportional(periods: Tensor, rope: Settings) -> Tensor:
+    """Only the fastest pairs turn at all. The rest carry no position, and so serve at any distance."""
+    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+        raise rope.invalid("partial_rotary_factor", "at most 1")
+    frequencies = 1.0 / periods / rope.number("factor", 1)
+    frequencies[int(share * len(periods)) :] = 0
+    return frequencies
 
 
 def llama3(periods: Tensor, rope: Settings) -> Tensor:
@@ -104,5 +115,6 @@ SCALINGS: dict[str, Callable[[Tensor, Settings], Tensor]] = {
     "default": unscaled,
     "linear": linear,
     "llama3": llama3,
+    "proportional": proportional,
     "yarn": yarn,
 }

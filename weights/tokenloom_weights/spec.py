@@ -23,16 +23,21 @@ class CheckpointError(Exception):
 
 
 class Module(NamedTuple):
-    """A matrix or a norm. Its tensors are called NAME.weight and, if it has one, NAME.bias."""
+    """A matrix, or a vector such as a norm's. Its tensors are called NAME.weight and, if it has one, NAME.bias."""
 
     outputs: tuple[int, ...]  # one count for each part: several matrices may be joined to make one
-    inputs: int | None = None  # None for a norm, whose weight is a vector
+    inputs: int | None = None  # None for a vector
     bias: bool = False
+    experts: int = 0  # each of so many has such a matrix, and their rows lie end to end
+
+    @property
+    def rows(self) -> int:
+        return sum(self.outputs) * (self.experts or 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # [head_size / 2]: radians a position, after any rope scaling
+    frequencies: tuple[float, ...]  # radians a position for each pair that is turned, after any rope scaling
     gain: float = 1.0  # multiplies the cosines and sines (YaRN)
 
 
@@ -48,16 +53,32 @@ class AttentionSpec:
     head_norms: bool = False  # RMSNorm on each query and key head
     qkv_bias: bool = False
     out_bias: bool = False
+    sinks: bool = False  # each head's softmax has one more score, which is learned (gpt-oss)
+    # These three are Gemma's.
+    normed_values: bool = False  # RMSNorm without a gain on each value head
+    keys_as_values: bool = False  # the keys' matrix makes the values too
+    borrows_from: int | None = None  # the earlier layer whose keys and values it reads, having none itself
 
     @property
     def kv_shape(self) -> KVShape:
         return KVShape(self.kv_heads, self.head_size)
 
+    @property
+    def projection(self) -> str:
+        """The name of its first matrix, which spells out what that is joined from."""
+        return "q" if self.borrows_from is not None else "qkk" if self.keys_as_values else "qkv"
+
     def modules(self, hidden: int) -> dict[str, Module]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        modules = {"qkv": Module((queries, keys, keys), hidden, self.qkv_bias)}
+        has_keys = self.borrows_from is None
+        parts = (queries, keys, keys) if has_keys else (queries,)
+        modules = {self.projection: Module(parts, hidden, self.qkv_bias)}
         if self.head_norms:
-            modules["query_norm"] = modules["key_norm"] = Module((self.head_size,))
+            modules["query_norm"] = Module((self.head_size,))
+        if self.head_norms and has_keys:
+            modules["key_norm"] = Module((self.head_size,))
+        if self.sinks:
+            modules["sinks"] = Module((self.heads,))
         return modules | {"out": Module((hidden,), queries, self.out_bias)}
 
 
@@ -74,16 +95,77 @@ class DenseSpec:
             "down": Module((hidden,), self.size, self.bias),
         }
 
+    @property
+    def parts(self) -> tuple["DenseSpec | ExpertsSpec", ...]:
+        """The dense MLPs and the sets of experts that an MLP consists of."""
+        return (self,)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsSpec:
+    count: int
+    chosen: int  # for each token
+    expert: DenseSpec  # each is a dense MLP of this shape
+    renormalised: bool = True  # a token's shares add up to 1, or else are its softmax over all of the experts
+    gains: bool = False  # each expert has a number that multiplies its shares
+    router_bias: bool = False
+    shared: DenseSpec | None = None  # one more, which every token goes through
+
+    def modules(self, hidden: int) -> dict[str, Module]:
+        modules = {"router": Module((self.count,), hidden, self.router_bias)}
+        for name, module in self.expert.modules(hidden).items():
+            modules[f"experts_{name}"] = module._replace(experts=self.count)
+        if self.gains:
+            modules["expert_gains"] = Module((self.count,))
+        return modules | (self.shared.modules(hidden) if self.shared else {})
+
+    @property
+    def parts(self) -> tuple["DenseSpec | ExpertsSpec", ...]:
+        return (self, self.shared) if self.shared else (self,)
+
+    def awake(self, tokens: int) -> float:
+        """The share of the experts that so many tokens choose between them, if they choose at random."""
+        return 1 - (1 - self.chosen / self.count) ** tokens
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GemmaMLPSpec:
+    """All that follows attention in a layer of Gemma 4. `model/gemma.py` says what each module does."""
+
+    dense: DenseSpec
+    experts: ExpertsSpec | None = None  # beside the dense MLP
+    hint_size: int = 0  # the width of the embedding that a token has for this layer alone, if it has one
+
+    def modules(self, hidden: int) -> dict[str, Module]:
+        norm = Module((hidden,))
+        modules = self.dense.modules(hidden) | {"mlp_end_norm": norm, "stream_gain": Module((1,))}
+        if self.experts:
+            norms = ("dense_end_norm", "router_norm", "experts_norm", "experts_end_norm")
+            modules |= self.experts.modules(hidden) | dict.fromkeys(norms, norm)
+        if self.hint_size:
+            gate, out = Module((self.hint_size,), hidden), Module((hidden,), self.hint_size)
+            modules |= {"hint_gate": gate, "hint_out": out, "hint_end_norm": norm}
+        return modules
+
+    @property
+    def parts(self) -> tuple[DenseSpec | ExpertsSpec, ...]:
+        return (self.dense, self.experts) if self.experts else (self.dense,)
+
 
 # The kinds of mixer and of MLP that there are. A new kind joins one of these as a union.
 MixerSpec: TypeAlias = AttentionSpec
-MLPSpec: TypeAlias = DenseSpec
+MLPSpec: TypeAlias = DenseSpec | ExpertsSpec | GemmaMLPSpec
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
     mixer: MixerSpec
     mlp: MLPSpec
+    mixer_end_norm: bool = False  # the mixer's result is normalised before it joins the stream
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return next((part for part in self.mlp.parts if isinstance(part, ExpertsSpec)), None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,10 +178,19 @@ class ModelSpec:
     layer_norm: bool  # LayerNorm with a bias, or else RMSNorm
     norm_eps: float
     tied_head: bool  # the embedding table serves as the head too
+    embedding_gain: float = 1.0  # multiplies a token's row of the table
+    logit_gain: float = 1.0
+    logit_cap: float | None = None  # logits are then bent, to stay within this of zero
 
     @property
     def kv_shapes(self) -> list[KVShape]:
-        return [layer.mixer.kv_shape for layer in self.layers]
+        """One for each layer that has keys and values of its own. Those that borrow come after them all."""
+        return [layer.mixer.kv_shape for layer in self.layers if layer.mixer.borrows_from is None]
+
+    @property
+    def hint_size(self) -> int:
+        mlp = self.layers[0].mlp
+        return mlp.hint_size if isinstance(mlp, GemmaMLPSpec) else 0
 
     def modules(self) -> dict[str, Module]:
         """Every matrix and norm of the model, by its name here."""
@@ -108,9 +199,15 @@ class ModelSpec:
         modules = {"embed": vocabulary}
         if self.learned_positions:
             modules["positions"] = Module((self.max_context,), hidden)
+        if size := self.hint_size:  # every layer's share of these two lies in one tensor
+            modules["hints"] = Module((self.vocab_size,), len(self.layers) * size)
+            modules["hint_projection"] = Module((len(self.layers) * size,), hidden)
+            modules["hint_norm"] = Module((size,))
         for index, layer in enumerate(self.layers):
             mixer, mlp = layer.mixer.modules(hidden), layer.mlp.modules(hidden)
             own = {"mixer_norm": norm, **mixer, "mlp_norm": norm, **mlp}
+            if layer.mixer_end_norm:
+                own["mixer_end_norm"] = norm
             modules |= {f"layers.{index}.{name}": module for name, module in own.items()}
         modules["final_norm"] = norm
         if not self.tied_head:
@@ -121,7 +218,7 @@ class ModelSpec:
         """Every tensor of those modules. A matrix is [outputs, inputs]."""
         shapes: dict[str, tuple[int, ...]] = {}
         for name, module in self.modules().items():
-            outputs = sum(module.outputs)
+            outputs = module.rows
             shapes[f"{name}.weight"] = (outputs,) if module.inputs is None else (outputs, module.inputs)
             if module.bias:
                 shapes[f"{name}.bias"] = (outputs,)
@@ -132,12 +229,22 @@ class ModelSpec:
         shapes = self.tensor_shapes()
         return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(prefix))
 
+    def shares_read(self, tokens: int = 1) -> dict[str, float]:
+        """For each matrix that is multiplied, the share of it that a step with so many tokens reads."""
+        looked_up = {"positions", "hints"} if self.tied_head else {"positions", "hints", "embed"}
+        shares = {}
+        for name, module in self.modules().items():
+            if module.inputs and name not in looked_up:
+                experts = self.layers[int(name.split(".")[1])].experts if module.experts else None
+                shares[name] = experts.awake(tokens) if experts else 1.0
+        return shares
+
 
 class Part(NamedTuple):
     """Some of a matrix's outputs, all in one format. A file may keep queries and values differently."""
 
     format: WeightFormat
-    outputs: int
+    outputs: int  # of all the experts together, if the matrix has any
     read: Callable[[], Tensor | Blocks]  # [outputs, inputs]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.block_formats import Q4_K, Q5_0, Q6_K, Q8_0, BlockFormat
+from tokenloom_kernels.block_formats import MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, BlockFormat
 from tokenloom_kernels.blocks import Blocks, random_blocks
 from tokenloom_weights.families import read_config
 from tokenloom_weights.settings import Settings
@@ -36,6 +36,26 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "tiny-llama": TINY | {"model_type": "llama", "num_key_value_heads": 1, "intermediate_size": 96},
     "tiny-qwen3": TINY
     | {"model_type": "qwen3", "num_key_value_heads": 1, "intermediate_size": 96, "head_dim": 128},
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "gemma4-26b-a4b": {"model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
+    | {"sliding_window": 1024},
+    "tiny-gpt-oss": TINY
+    | {"model_type": "gpt_oss", "num_key_value_heads": 1, "intermediate_size": 96, "head_dim": 32}
+    | {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 17, "swiglu_limit": 2.0},
+    "tiny-gemma4": TINY
+    | {"model_type": "gemma4_text", "num_key_value_heads": 1, "intermediate_size": 96, "num_hidden_layers": 3}
+    | {"layer_types": ["sliding_attention", *["full_attention"] * 2], "num_kv_shared_layers": 1}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 32}
+    | {"hidden_size_per_layer_input": 32, "attention_k_eq_v": True, "final_logit_softcapping": 3.0},
 }
 
 
@@ -53,6 +73,12 @@ class RandomWeights:
         return hashlib.sha256(repr(self).encode()).digest()
 
     def rounded_parts(self, matrix: str) -> Sequence[Part]:
+        """gpt-oss has its experts in MXFP4, as it was released. All else is in floats."""
+        module = self.spec.modules()[matrix]
+        if module.inputs and module.experts and module.bias:
+            return [
+                Part(MXFP4, module.rows, partial(self._blocks, matrix, MXFP4, module.rows, module.inputs))
+            ]
         return ()
 
     def read(self, name: str) -> Tensor:
@@ -64,6 +90,16 @@ class RandomWeights:
             return noise.mul_(shape[1] ** -0.5)
         return 0.1 * noise + name.endswith("weight")
 
+    def _blocks(self, matrix: str, format: BlockFormat, outputs: int, inputs: int) -> Blocks:
+        """Scaled so that activations stay near 1."""
+        blocks = random_blocks(format, outputs, inputs, self.device, zlib.crc32(matrix.encode()))
+        if format.exponents:
+            blocks.fields["scales"].sub_(inputs.bit_length() // 2)
+            return blocks
+        for name in {"scales", "minimums"} & blocks.fields.keys():
+            blocks.fields[name].mul_(inputs**-0.5)
+        return blocks
+
 
 class RandomFourBitWeights(RandomWeights):
     """Q4_K_M's mix of formats: 6 bits for the head, and for the values and `down` of half of the layers."""
@@ -73,6 +109,8 @@ class RandomFourBitWeights(RandomWeights):
         *layer, kind = matrix.split(".")
         finer_layer = bool(layer) and int(layer[1]) % 2 == 0
         assert module.inputs
+        if kind == "router":
+            return ()
         # As in a real file, a width that doesn't divide into nested blocks gets plain ones with more bits.
         coarse, fine = (Q4_K, Q6_K) if module.inputs % Q4_K.block == 0 else (Q5_0, Q8_0)
         if kind == "qkv" and finer_layer:
@@ -80,15 +118,8 @@ class RandomFourBitWeights(RandomWeights):
             outputs = {coarse: queries + keys, fine: values}
         else:
             is_head = matrix == ("embed" if self.spec.tied_head else "head")
-            outputs = {fine if is_head or (kind == "down" and finer_layer) else coarse: sum(module.outputs)}
+            outputs = {fine if is_head or (kind.endswith("down") and finer_layer) else coarse: module.rows}
         return [
             Part(format, count, partial(self._blocks, matrix, format, count, module.inputs))
             for format, count in outputs.items()
         ]
-
-    def _blocks(self, matrix: str, format: BlockFormat, outputs: int, inputs: int) -> Blocks:
-        """Scaled so that activations stay near 1."""
-        blocks = random_blocks(format, outputs, inputs, self.device, zlib.crc32(matrix.encode()))
-        for name in {"scales", "minimums"} & blocks.fields.keys():
-            blocks.fields[name].mul_(inputs**-0.5)
-        return blocks

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tokenloom_weights.spec import ModelSpec, Part, Weights
 
+TABLES = ("embed", "head", "hints")  # each has a row for every token
+
 
 @dataclass(frozen=True, slots=True)
 class WithVocabulary:
@@ -24,12 +26,12 @@ class WithVocabulary:
 
     def rounded_parts(self, matrix: str) -> Sequence[Part]:
         """A table that must be cut or grown is read in floats."""
-        resized = matrix in ("embed", "head") and self.size != self.weights.spec.vocab_size
+        resized = matrix in TABLES and self.size != self.weights.spec.vocab_size
         return () if resized else self.weights.rounded_parts(matrix)
 
     def read(self, name: str) -> Tensor:
         tensor = self.weights.read(name)
-        if name not in ("embed.weight", "head.weight"):
+        if name.removesuffix(".weight") not in TABLES:
             return tensor
         if len(tensor) >= self.size:
             return tensor[: self.size]

@@ -1,12 +1,13 @@
 """Sets a benchmark's speeds against what the machine can do at best."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from tokenloom.devices.choice import choose_device, choose_dtype
 from tokenloom.devices.peaks import Peaks, measure_peaks
-from tokenloom.model.quantisation import choose_formats, weight_bytes
+from tokenloom.model.quantisation import bytes_read, choose_formats
 from tokenloom.options import Options
 from tokenloom_bench.records import Json
 from tokenloom_weights.spec import Weights
@@ -15,8 +16,8 @@ from tokenloom_weights.spec import Weights
 @dataclass(frozen=True, slots=True)
 class Ceilings:
     peaks: Peaks
-    bytes_a_token: int  # that decoding reads: the layers and the head
-    flop_a_token: int  # that a prompt takes: a multiplication and an addition for each of the layers' weights
+    bytes_a_token: int  # that decoding reads: the head and the layers, with only the chosen experts
+    flop_a_token: int  # that a prompt takes: a multiplication and an addition for each weight that it meets
 
     def shares(self, row: Json) -> dict[str, float]:
         """Of memory bandwidth and of arithmetic, for one row of a benchmark's summary."""
@@ -32,9 +33,8 @@ class Ceilings:
 
 def measure_ceilings(weights: Weights, stored: torch.dtype, options: Options) -> Ceilings:
     spec, device, formats = weights.spec, choose_device(options), choose_formats(weights, options.quantize)
-    head = "embed" if spec.tied_head else "head"
-    multiplied = {
-        name: parts for name, parts in formats.items() if name == head or name.startswith("layers.")
-    }
-    read = weight_bytes(spec, multiplied, choose_dtype(options, device, stored))
-    return Ceilings(measure_peaks(device, options.threads), read, 2 * spec.weight_count("layers."))
+    read = bytes_read(spec, formats, choose_dtype(options, device, stored))
+    shapes, shares = spec.tensor_shapes(), spec.shares_read()
+    in_layers = shares.keys() - {"embed", "head"}
+    multiplied = sum(shares[name] * math.prod(shapes[f"{name}.weight"]) for name in in_layers)
+    return Ceilings(measure_peaks(device, options.threads), round(read), round(2 * multiplied))

@@ -17,7 +17,7 @@ def doctor(
     options: Options,
     model: Annotated[
         str | None,
-        flag("model", "Check at this model's widths and in its formats, in place of three small ones."),
+        flag("model", "Check at this model's widths and in its formats, in place of five small ones."),
     ] = None,
 ) -> None:
     """Show the device and kernels in use, and check each kernel against its reference."""
@@ -36,7 +36,10 @@ def doctor(
     from tokenloom_weights.spec import CheckpointError
     from tokenloom_weights.synthetic import RandomWeights, spec_of
 
-    small = {name: spec_of(name) for name in ("tiny-gpt2", "tiny-llama", "tiny-qwen3")}
+    small = {
+        name: spec_of(name)
+        for name in ("tiny-gpt2", "tiny-llama", "tiny-qwen3", "tiny-gpt-oss", "tiny-gemma4")
+    }
     try:
         device, checkpoint = choose_device(options), open_checkpoint(model) if model else None
         dtype = choose_dtype(options, device, checkpoint.dtype if checkpoint else torch.bfloat16)

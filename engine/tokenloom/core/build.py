@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.paged import PagedCache
 from tokenloom.core.engine import Engine
+from tokenloom.core.fitting import check_weights_fit
 from tokenloom.core.scheduler import Scheduler
-from tokenloom.core.sizing import Sizes, check_weights_fit, choose_sizes
+from tokenloom.core.sizing import Sizes, choose_sizes
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import Drafter
 from tokenloom.decoding.forced import ForcedDrafter
@@ -23,7 +25,7 @@ from tokenloom.errors import LoadError
 from tokenloom.model.decoder import Decoder
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.pool_memory import PoolMemory
-from tokenloom.model.quantisation import Formats, choose_formats, formats_in, weight_bytes
+from tokenloom.model.quantisation import Formats, bytes_read, choose_formats, formats_in, weight_bytes
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.plan import Chunk, RowSampling, Step
@@ -52,13 +54,13 @@ def build_engine(
     return_freed_memory()
     cache = build_cache(runner, weights.fingerprint, options)
     sampler, draft_model = Sampler(), None
+    reading, *draft_reading = (
+        partial(bytes_read, each.spec, formats, kernels.dtype) for each, formats in models
+    )
     if draft is not None:
-        target_bytes, draft_bytes = (
-            weight_bytes(each.spec, formats, kernels.dtype) for each, formats in models
-        )
-        draft_model = DraftModel(draft_runner[0], cache.pool, sampler, draft_bytes / target_bytes)
+        draft_model = DraftModel(draft_runner[0], cache.pool, sampler, draft_reading[0](1) / reading(1))
     drafters: list[Drafter] = [] if options.guesses == 0 else [ForcedDrafter(), LookupDrafter()]
-    speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs)
+    speculator = Speculator(drafters, draft_model, options.guesses, sizes.largest.outputs, reading)
     return Engine(
         Scheduler(cache, sizes.step_tokens, sizes.sequences, sizes.largest.outputs),
         speculator,
@@ -97,8 +99,9 @@ def build_runners(
     """The first model is the target. Every model has a pool with the same number of blocks."""
     specs, dtype, cuda = [model.spec for model, _ in models], kernels.dtype, kernels.device.type == "cuda"
     free = free_memory(kernels.device, options)
-    taken = sum(weight_bytes(model.spec, formats, dtype) for model, formats in models)
-    check_weights_fit(taken, free, cuda)
+    weight_sizes = [weight_bytes(model.spec, formats, dtype) for model, formats in models]
+    check_weights_fit(models[0][0], dtype, weight_sizes, free, cuda)
+    taken = sum(weight_sizes)
     block_bytes = sum(kernels.block_elements(spec.kv_shapes) * dtype.itemsize for spec in specs)
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     if kernels.self_test:

@@ -12,6 +12,9 @@ from tokenloom_weights.spec import ModelSpec
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
 MOST_OUTPUTS = 256  # rows of logits in one step
+# Tokens in a step, and the rows that an expert should get of a step on average. It sees only its own tokens.
+STEP_ON_CPU, STEP_ON_CUDA = (96, 48), (2048, 128)
+LONGEST_STEP = 8  # times the usual
 ON_CUDA = " A higher --gpu-memory-fraction leaves more."
 
 
@@ -32,13 +35,12 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
-def check_weights_fit(size: int, free: int, cuda: bool) -> None:
-    if size >= free:
-        raise LoadError(
-            f"The weights need {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
-            "Choose a smaller model or a GGUF file with fewer bits, give --quantize int4 for safetensors, "
-            "or close other programs." + ON_CUDA * cuda
-        )
+def default_step_tokens(spec: ModelSpec, cuda: bool) -> int:
+    """Enough that a prompt is bound by arithmetic, and no more, since replies wait for a step to end."""
+    usual, expert_rows = STEP_ON_CUDA if cuda else STEP_ON_CPU
+    experts = [layer.experts for layer in spec.layers if layer.experts]
+    wanted = max((math.ceil(expert_rows * each.count / each.chosen) for each in experts), default=0)
+    return min(max(usual, wanted), LONGEST_STEP * usual)
 
 
 def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int, spare: int) -> Sizes:
@@ -71,5 +73,5 @@ def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int
             f"and {gigabytes(max(spare, 0))} is left beside the weights. "
             "Lower --kv-cache-tokens or --max-context, or choose a smaller model." + ON_CUDA * cuda
         )
-    step_tokens = min(options.max_step_tokens or (2048 if cuda else 96), blocks * BLOCK_SIZE)
+    step_tokens = min(options.max_step_tokens or default_step_tokens(spec, cuda), blocks * BLOCK_SIZE)
     return Sizes(context, blocks, step_tokens, min(step_tokens, MOST_OUTPUTS if cuda else 64))

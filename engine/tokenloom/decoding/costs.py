@@ -2,10 +2,12 @@
 
 The time is a level times a shape. The level follows what changes from one moment to the next: the
 contexts' lengths and the machine's load. The shape is what a choice of rows changes: flat while memory
-is the limit, and then rising in steps, with the kernels' tiles.
+is the limit, and then rising in steps, with the kernels' tiles. With experts it isn't flat at the start,
+since more rows wake more experts, whose weights must be read.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +21,20 @@ KEPT = 0.999  # of each correction, a pass, so that a size which once seemed dea
 DOUBT_A_PASS = 0.03  # a size's time may be off by so much more for each pass since that size last ran
 STALE_GAIN = 0.5  # the most that such doubt raises SHAPE_GAIN to
 
+Reading = Callable[[int], float]  # how many bytes of weights a pass reads for so many rows, in any unit
+
+
+def same_for_any_rows(rows: int) -> float:
+    return 1.0
+
 
 class Costs:
-    def __init__(self, most_rows: int) -> None:
+    def __init__(self, most_rows: int, reading: Reading = same_for_any_rows) -> None:
         self.most_rows = most_rows
         rows = np.arange(most_rows + 1)
         self._knots = np.searchsorted(KNOTS, rows)
-        self._guess = np.log1p((rows - 1) / FREE_ROWS)
+        growth = np.interp(rows, KNOTS, [reading(knot) for knot in KNOTS]) / reading(1)
+        self._guess = np.log(growth + (rows - 1) / FREE_ROWS)
         self._corrections = np.zeros(len(KNOTS) + 1)
         self._seen = np.zeros(len(KNOTS) + 1, np.bool_)
         self._last_run = [0] * (len(KNOTS) + 1)  # counted in passes

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tokenloom.decoding.costs import Costs
+from tokenloom.decoding.costs import Costs, Reading, same_for_any_rows
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import NO_OFFER, Drafter, Offer
 from tokenloom.decoding.payoff import Candidate, DraftPayoff, Prices, prices_for, select_guesses
@@ -36,12 +36,17 @@ class Acceptance:
 
 class Speculator:
     def __init__(
-        self, drafters: list[Drafter], model: DraftModel | None, fixed: int | None, most_rows: int
+        self,
+        drafters: list[Drafter],
+        model: DraftModel | None,
+        fixed: int | None,
+        most_rows: int,
+        reading: Reading = same_for_any_rows,
     ) -> None:
         """With `fixed`, so many guesses are made whether or not they pay."""
         self.drafters, self.model, self.fixed = drafters, model, fixed
         self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
-        self.costs = Costs(most_rows)
+        self.costs = Costs(most_rows, reading)
         self._payoff = DraftPayoff(self.costs, model.costs, model.relative_size) if model else None
         self._last_batch: list[int] = []
         self._steps = self._rows = 0

@@ -1,5 +1,6 @@
 """Looks inside a forward pass: the engine's own decoder and weights, run on the reference operations."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,14 +25,18 @@ class Look(NamedTuple):
 class Lens(ReferenceKernels):
     """Borrows another back end's matrices a slab at a time, and keeps what passes through it."""
 
-    def __init__(self, owner: Kernels) -> None:
+    def __init__(self, owner: Kernels, watched: Sequence[Norm] = ()) -> None:
+        """The stream is kept as it reaches each of the `watched` norms."""
         super().__init__(owner.device, torch.float32)
-        self._owner = owner
+        self._owner, self._watched = owner, watched
         self.streams: list[Tensor] = []
         self.weights: list[Tensor] = []
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return torch.cat([self._owner.unpack_rows(table, row, row + 1) for row in ids.tolist()])
+
+    def unpack_rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
+        return self._owner.unpack_rows(matrix, start, stop)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = torch.cat([x @ slab.T for slab in self._owner.slabs(matrix)], dim=1)
@@ -39,33 +44,42 @@ class Lens(ReferenceKernels):
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = super().add_norm(residual, update, norm)
-        self.streams.append(residual[-1].clone())
+        if any(norm is each for each in self._watched):
+            self.streams.append(residual[-1].clone())
         return out
 
     def attention(
-        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         queries = q.unflatten(1, (-1, kv.keys.shape[3])).transpose(0, 1)
         keys = gather(kv.keys, batch.block_ids[: len(kv.keys)], len(q), len(queries))
-        self.weights.append(attention_weights(queries, keys, scale, causal, window).cpu())
-        return super().attention(q, kv, batch, scale, causal, window)
+        self.weights.append(attention_weights(queries, keys, scale, causal, window, sinks).cpu())
+        return super().attention(q, kv, batch, scale, causal, window, sinks)
 
 
 def look(decoder: Decoder, tokens: list[int]) -> Look:
     """It has a pool of its own, so it changes nothing that a request could see."""
-    lens, count = Lens(decoder.kernels), len(tokens)
+    after_layers = [*(layer.mixer_norm for layer in decoder.layers[1:]), decoder.final_norm]
+    lens, count = Lens(decoder.kernels, after_layers), len(tokens)
     blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, 1, count)
     staging = Staging(shape, count, lens.device)
     staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=1)], shape)
     pool = lens.new_pool(decoder.spec.kv_shapes, len(blocks))
     replace(decoder, kernels=lens).forward(staging.batch(shape), pool)
-    after_layers = torch.stack(lens.streams[2::2])  # each layer has two norms, and the last has none after it
-    return Look(lens.weights, lens.linear(normalise(after_layers, decoder.final_norm), decoder.head).cpu())
+    logits = decoder.head(lens, normalise(torch.stack(lens.streams), decoder.final_norm))
+    return Look(lens.weights, logits.cpu())
 
 
 def similarities(decoder: Decoder, plus: list[int], minus: list[int]) -> Tensor:
     """[vocabulary]: each token's cosine with a sum of rows of the embedding table."""
-    kernels, table = decoder.kernels, decoder.embedding
+    kernels, table = decoder.kernels, decoder.embedding.table
     rows, unit = Lens(kernels).embed(table, torch.tensor(plus + minus)), torch.nn.functional.normalize
     target = unit(rows[: len(plus)].sum(0) - rows[len(plus) :].sum(0), dim=0)
     return torch.cat([unit(slab, dim=1) @ target for slab in kernels.slabs(table)]).cpu()

@@ -13,6 +13,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tokenloom.model.ends import Embedding, Head
+from tokenloom.model.rows import Rows
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import KVLayer, KVPool, Matrix, Norm, PagedBatch
 from tokenloom_weights.spec import ModelSpec
@@ -25,9 +27,9 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    """An MLP: it works on each token alone, as `Dense` does."""
+    """An MLP: it works on each token alone, as `Dense` does. `rows` says which tokens those of x are."""
 
-    def __call__(self, ops: Kernels, x: Tensor) -> Tensor: ...
+    def __call__(self, ops: Kernels, x: Tensor, rows: Rows) -> Tensor | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +38,18 @@ class Layer:
     mixer: Mixer
     mlp_norm: Norm
     mlp: FeedForward
+    memory: int  # which of the pool's layers its mixer uses
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
     spec: ModelSpec
     kernels: Kernels  # the back end that does the arithmetic, and whose layout the matrices are in
-    embedding: Matrix  # a row for each token id
+    embedding: Embedding  # a row for each token id
     positions: Matrix | None  # a row for each position, as in GPT-2. Later models use rotary attention
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: Matrix  # often the embedding table again
+    head: Head  # often the embedding table again
 
     def forward(self, batch: PagedBatch, pool: KVPool) -> Tensor:
         """Gives logits, [outputs, vocabulary] fp32, and leaves every token's keys and values in the pool.
@@ -56,18 +59,18 @@ class Decoder:
         that a back end can record a whole pass and replay it.
         """
         ops = self.kernels
-        stream = ops.embed(self.embedding, batch.token_ids)
+        stream = self.embedding(ops, batch.token_ids)
         # `add_norm` does `stream += update` in place and returns a normalised copy, in one trip through
         # memory. So each update waits for the next norm, and the first update is the tokens' positions.
         update = ops.embed(self.positions, batch.positions) if self.positions else None
-        for layer, memory in zip(self.layers, pool.layers, strict=True):
+        for layer in self.layers:
             x = ops.add_norm(stream, update, layer.mixer_norm)
-            update = layer.mixer(ops, x, batch, memory)
-            if layer is self.layers[-1]:
+            update = layer.mixer(ops, x, batch, pool.layers[layer.memory])
+            if last := layer is self.layers[-1]:
                 # No later mixer will look at these tokens, so only the rows that need logits go on.
                 stream = ops.take_rows(stream, batch.output_rows)
                 update = ops.take_rows(update, batch.output_rows)
             x = ops.add_norm(stream, update, layer.mlp_norm)
-            update = layer.mlp(ops, x)
+            update = layer.mlp(ops, x, Rows(stream, batch, only_outputs=last))
         x = ops.add_norm(stream, update, self.final_norm)
-        return ops.logits(x, self.head)
+        return self.head(ops, x)

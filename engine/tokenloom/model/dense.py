@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenloom.model.rows import Rows
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import Joined, Matrix
@@ -16,7 +17,7 @@ class Dense:
     up: Matrix | Joined
     down: Matrix
 
-    def __call__(self, ops: Kernels, x: Tensor) -> Tensor:
+    def __call__(self, ops: Kernels, x: Tensor, rows: Rows) -> Tensor:
         wide = ops.activate(ops.project(x, self.up), self.spec.activation, self.spec.gated)
         return ops.linear(wide, self.down)
 

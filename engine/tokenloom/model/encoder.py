@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.quantisation import choose_formats
+from tokenloom.model.rows import Rows
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch
 from tokenloom_weights.spec import Weights
@@ -49,11 +50,11 @@ class Encoder:
         assert parts.positions
         (memory,) = ops.new_pool(spec.kv_shapes[:1], len(batch.block_ids)).layers  # every layer's in turn
         x = ops.add_norm(
-            ops.embed(parts.embedding, batch.token_ids),
+            parts.embedding(ops, batch.token_ids),
             ops.embed(parts.positions, batch.positions),
             parts.final_norm,
         )
         for layer in parts.layers:
             x = ops.add_norm(x, layer.mixer(ops, x, batch, memory), layer.mixer_norm)
-            x = ops.add_norm(x, layer.mlp(ops, x), layer.mlp_norm)
+            x = ops.add_norm(x, layer.mlp(ops, x, Rows(x, batch)), layer.mlp_norm)
         return x.split(list(map(len, texts)))

@@ -32,6 +32,9 @@ NESTED_LADDER, PLAIN_LADDER = (INT4, INT5, Q6_K), (Q4_0, Q5_0, INT6, Q8_0)
 # How far the next token's probabilities move when all matrices of one kind are rounded to 4 bits. These are
 # relative figures from the SmolLM2 models. A table that is only looked up does little harm.
 HARM = {"head": 7, "scores": 1.5, "values": 3, "out": 0.7, "up": 5, "down": 4, "embed": 0.3}
+# The rest are taken to be like those. Experts have so many weights that each one's harm is small.
+HARM |= {"experts_up": HARM["up"], "experts_down": HARM["down"], "hints": HARM["embed"]}
+UNROUNDED = ("positions", "router", "hint_projection", "hint_gate", "hint_out")  # all of them small
 LAST_HARM = 2.5  # times as much, in the last eighth of the layers
 
 
@@ -54,18 +57,18 @@ class Piece(NamedTuple):
 
 
 def pieces_of(spec: ModelSpec) -> Iterator[Piece]:
-    """Those that can be rounded. A table of positions is small, and stays as it is."""
+    """Those that can be rounded."""
     for name, module in spec.modules().items():
         *place, kind = name.split(".")
-        if not module.inputs or module.inputs % PLAIN_BLOCK or kind == "positions":
+        if not module.inputs or module.inputs % PLAIN_BLOCK or kind in UNROUNDED:
             continue
-        outputs, layer = sum(module.outputs), int(place[1]) if place else None
-        if kind == "qkv":
+        outputs, layer = module.rows, int(place[1]) if place else None
+        if kind in ("qkv", "qkk"):
             values = outputs - module.outputs[-1]
             yield Piece(name, range(values), module.inputs, "scores", layer)
             yield Piece(name, range(values, outputs), module.inputs, "values", layer)
         else:
-            kind = "head" if kind == "embed" and spec.tied_head else kind
+            kind = "head" if kind == "embed" and spec.tied_head else "scores" if kind == "q" else kind
             yield Piece(name, range(outputs), module.inputs, kind, layer)
 
 
@@ -82,7 +85,7 @@ def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
     if piece.layer is None:
         return finer if piece.kind == "head" else usual
     favoured = is_late(piece, layers) or piece.layer < layers // 8 or (piece.layer - layers // 8) % 3 == 2
-    return finer if favoured and piece.kind in ("values", "down") else usual
+    return finer if favoured and piece.kind in ("values", "down", "experts_down") else usual
 
 
 def share_out(spec: ModelSpec) -> dict[Piece, BlockFormat]:

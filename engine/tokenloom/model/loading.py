@@ -16,35 +16,49 @@ from typing import Any
 from tokenloom.model.attention import load_attention
 from tokenloom.model.decoder import Decoder, FeedForward, Layer, Mixer
 from tokenloom.model.dense import load_dense
+from tokenloom.model.ends import CappedHead, Embedding, Head, ScaledEmbedding
+from tokenloom.model.experts import load_experts
+from tokenloom.model.gemma import NormedMixer, load_gemma_mlp
 from tokenloom.model.quantisation import Formats
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
-from tokenloom_weights.spec import AttentionSpec, DenseSpec, LayerSpec, Weights
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, ExpertsSpec, GemmaMLPSpec, LayerSpec, Weights
 
 MIXERS: dict[type, Callable[[Any, WeightReader], Mixer]] = {AttentionSpec: load_attention}
-MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {DenseSpec: load_dense}
+MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {
+    DenseSpec: load_dense,
+    ExpertsSpec: load_experts,
+    GemmaMLPSpec: load_gemma_mlp,
+}
 
 
 def load_decoder(weights: Weights, kernels: Kernels, context: int, formats: Formats) -> Decoder:
     """`context` is the most positions that it will be asked for. `formats` says which matrices to round."""
     spec = weights.spec
     read = WeightReader(weights, kernels, formats, context, spec.modules())
-    embedding = read.matrix("embed")
+    table = read.embedding()
+    head = table if spec.tied_head else read.matrix("head")
     return Decoder(
         spec=spec,
         kernels=kernels,
-        embedding=embedding,
-        head=embedding if spec.tied_head else read.matrix("head"),
+        embedding=Embedding(table)
+        if spec.embedding_gain == 1
+        else ScaledEmbedding(table, spec.embedding_gain),
+        head=Head(head) if spec.logit_cap is None else CappedHead(head, spec.logit_cap),
         positions=read.matrix("positions") if spec.learned_positions else None,
-        layers=tuple(load_layer(layer, read.in_layer(index)) for index, layer in enumerate(spec.layers)),
-        final_norm=read.norm("final_norm"),
+        layers=tuple(
+            load_layer(index, layer, read.in_layer(index)) for index, layer in enumerate(spec.layers)
+        ),
+        final_norm=read.norm("final_norm", gain=spec.logit_gain),  # which the head passes on
     )
 
 
-def load_layer(spec: LayerSpec, read: WeightReader) -> Layer:
+def load_layer(index: int, spec: LayerSpec, read: WeightReader) -> Layer:
+    mixer = MIXERS[type(spec.mixer)](spec.mixer, read)
     return Layer(
         mixer_norm=read.norm("mixer_norm"),
-        mixer=MIXERS[type(spec.mixer)](spec.mixer, read),
+        mixer=NormedMixer(mixer, read.norm("mixer_end_norm")) if spec.mixer_end_norm else mixer,
         mlp_norm=read.norm("mlp_norm"),
         mlp=MLPS[type(spec.mlp)](spec.mlp, read),
+        memory=index if spec.mixer.borrows_from is None else spec.mixer.borrows_from,
     )

@@ -22,7 +22,7 @@ def choose_formats(weights: Weights, quantize: str = "none") -> Formats:
     wanted, formats = QUANTIZE[quantize](weights), {}
     for name, module in weights.spec.modules().items():
         if module.inputs:
-            parts = wanted.get(name, [(FLOAT, range(sum(module.outputs)))])
+            parts = wanted.get(name, [(FLOAT, range(module.rows))])
             formats[name] = weights.rounded_parts(name) or [
                 Part(format, len(rows), partial(read_rows, weights, name, rows)) for format, rows in parts
             ]
@@ -37,10 +37,11 @@ def choose_int8(weights: Weights) -> Wanted:
     modules = weights.spec.modules()
     # A table whose rows are only looked up costs no time, so it keeps its precision.
     names = [name for name, module in modules.items() if module.inputs and name.startswith("layers.")]
+    names = [name for name in names if not name.endswith(".router")]  # its errors would change the choices
     # Outliers in the head's input multiply its rounding errors straight into the logits, as in GPT-2.
     if not has_outliers(weights.read("final_norm.weight")):
         names.append("embed" if weights.spec.tied_head else "head")
-    return {name: [(INT8, range(sum(modules[name].outputs)))] for name in names}
+    return {name: [(INT8, range(modules[name].rows))] for name in names}
 
 
 # What each value of the option asks for.
@@ -66,4 +67,14 @@ def weight_bytes(spec: ModelSpec, formats: Formats, dtype: torch.dtype) -> int:
         part.format.bytes_for(part.outputs * shapes[f"{name}.weight"][1], dtype)
         for name, parts in formats.items()
         for part in parts
+    )
+
+
+def bytes_read(spec: ModelSpec, formats: Formats, dtype: torch.dtype, tokens: int = 1) -> float:
+    """The weights that a step with so many tokens reads: no table that is looked up, and no idle expert."""
+    modules = spec.modules()
+    return sum(
+        share * part.format.bytes_for(part.outputs * (modules[name].inputs or 0), dtype)
+        for name, share in spec.shares_read(tokens).items()
+        for part in formats[name]
     )

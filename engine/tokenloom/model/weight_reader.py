@@ -1,6 +1,6 @@
 """Reads a model's tensors by name, and hands them over as a back end's matrices and norms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -12,8 +12,10 @@ from tokenloom.model.quantisation import Formats
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.block_rounding import rounded
 from tokenloom_kernels.blocks import Blocks
+from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import Joined, Matrix, Norm
+from tokenloom_kernels.operands import Joined, Matrix, Norm, Stack
+from tokenloom_kernels.stacks import aligned
 from tokenloom_weights.spec import Module, Rotary, Weights
 
 
@@ -24,24 +26,54 @@ class WeightReader:
     formats: Formats
     context: int
     modules: dict[str, Module]
-    prefix: str = ""  # of every name that it is asked for
+    layer: int | None = None  # whose modules it is asked for
+    # What several layers use is made once, and kept here.
     rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
+    shared: dict[str, list[Matrix]] = field(default_factory=dict)
 
     def in_layer(self, index: int) -> Self:
-        return replace(self, prefix=f"layers.{index}.")
+        return replace(self, layer=index)
+
+    def outside_layers(self) -> Self:
+        return replace(self, layer=None)
 
     def matrix(self, name: str) -> Matrix:
-        (matrix,) = self._parts(self.prefix + name)
+        (matrix,) = self._parts(name)
         return matrix
 
     def joined(self, name: str) -> Matrix | Joined:
         """For a matrix that is made of several, which may differ in format."""
-        parts = tuple(self._parts(self.prefix + name))
+        parts = tuple(self._parts(name))
         return parts[0] if len(parts) == 1 else Joined(parts)
 
-    def norm(self, name: str) -> Norm:
-        name, spec = self.prefix + name, self.weights.spec
-        return Norm(self._vector(f"{name}.weight"), self._bias(name), spec.norm_eps, spec.layer_norm)
+    def stacks(self, name: str) -> tuple[Stack, ...]:
+        """For a matrix that each expert has its own of: one stack for each of its parts."""
+        experts, parts = self.modules[self._full(name)].experts, self.formats[self._full(name)]
+        matrices = zip(self._parts(name), parts, strict=True)
+        return tuple(Stack(matrix, experts, part.outputs // experts) for matrix, part in matrices)
+
+    def embedding(self) -> Matrix:
+        if "embed" not in self.shared:
+            self.shared["embed"] = [self.outside_layers().matrix("embed")]
+        return self.shared["embed"][0]
+
+    def layer_share(self, name: str, by_inputs: bool) -> Matrix:
+        """This layer's share of a matrix that holds every layer's, side by side or one after another."""
+        if name not in self.shared:
+            (part,) = self.formats[name]
+            shares = cut(part.read(), len(self.weights.spec.layers), by_inputs)
+            self.shared[name] = [self._pack(share, None, part.format) for share in shares]
+        assert self.layer is not None
+        return self.shared[name][self.layer]
+
+    def norm(self, name: str, gain: float = 1.0) -> Norm:
+        """`gain` multiplies its weights."""
+        spec = self.weights.spec
+        return Norm(self.vector(name) * gain, self._bias(name), spec.norm_eps, spec.layer_norm)
+
+    def vector(self, name: str, kind: str = "weight") -> Tensor:
+        tensor = self.weights.read(f"{self._full(name)}.{kind}")
+        return tensor.to(self.kernels.device, torch.float32, copy=True)
 
     def rotary_table(self, rotary: Rotary) -> Tensor:
         """Layers that turn alike share one table."""
@@ -49,27 +81,47 @@ class WeightReader:
             self.rotary_tables[rotary] = rotary_table(rotary, self.context).to(self.kernels.device)
         return self.rotary_tables[rotary]
 
+    def _full(self, name: str) -> str:
+        return name if self.layer is None else f"layers.{self.layer}.{name}"
+
     def _parts(self, name: str) -> Iterator[Matrix]:
-        bias, start = self._bias(name), 0
-        for part in self.formats[name]:
-            weight, own_bias = part.read(), None if bias is None else bias[start : start + part.outputs]
-            if isinstance(weight, Tensor) and isinstance(part.format, BlockFormat):
-                weight = rounded(weight, part.format, self.kernels.device)
-            if isinstance(weight, Blocks):
-                yield self.kernels.pack_blocks(weight, own_bias)
-            else:
-                yield self.kernels.pack(weight, own_bias, part.format)
-            start += part.outputs
+        experts, parts = self.modules[self._full(name)].experts, self.formats[self._full(name)]
+        biases: Sequence[Tensor | None] = [None] * len(parts)
+        if (bias := self._bias(name)) is not None:
+            copies = experts or 1
+            by_part = bias.view(copies, -1).split([part.outputs // copies for part in parts], dim=1)
+            biases = [each.flatten() for each in by_part]
+        for part, bias in zip(parts, biases, strict=True):
+            weight = part.read()
+            if experts:
+                weight, bias = aligned(weight, experts), None if bias is None else aligned(bias, experts)
+            yield self._pack(weight, bias, part.format)
+
+    def _pack(self, weight: Tensor | Blocks, bias: Tensor | None, format: WeightFormat) -> Matrix:
+        if isinstance(weight, Tensor) and isinstance(format, BlockFormat):
+            if weight.shape[1] % format.block:  # as a layer's share of a table may be
+                return self.kernels.pack(weight, bias)
+            weight = rounded(weight, format, self.kernels.device)
+        if isinstance(weight, Blocks):
+            return self.kernels.pack_blocks(weight, bias)
+        return self.kernels.pack(weight, bias, format)
 
     def _bias(self, name: str) -> Tensor | None:
-        return self._vector(f"{name}.bias") if self.modules[name].bias else None
+        return self.vector(name, "bias") if self.modules[self._full(name)].bias else None
 
-    def _vector(self, name: str) -> Tensor:
-        return self.weights.read(name).to(self.kernels.device, torch.float32, copy=True)
+
+def cut(weight: Tensor | Blocks, count: int, by_inputs: bool) -> Sequence[Tensor | Blocks]:
+    """Equal shares. If a cut would go through a block, they are in floats."""
+    if isinstance(weight, Blocks) and by_inputs and weight.shape[1] % (count * weight.format.block):
+        weight = weight.weights()
+    if isinstance(weight, Tensor):
+        return weight.chunk(count, dim=int(by_inputs))
+    fields = zip(*(values.chunk(count, dim=int(by_inputs)) for values in weight.fields.values()), strict=True)
+    return [Blocks(weight.format, dict(zip(weight.fields, each, strict=True))) for each in fields]
 
 
 def rotary_table(rotary: Rotary, positions: int) -> Tensor:
-    """[positions, head_size]: cosines, then sines. The angles are rounded to fp32, as in training."""
+    """[positions, turned]: cosines, then sines. The angles are rounded to fp32, as in training."""
     angles = np.outer(np.arange(positions, dtype=np.float32), np.array(rotary.frequencies, np.float32))
     turns = [wave(angles, dtype=np.float64) * rotary.gain for wave in (np.cos, np.sin)]
     return torch.from_numpy(np.concatenate(turns, axis=1, dtype=np.float32))

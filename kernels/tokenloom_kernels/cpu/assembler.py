@@ -16,6 +16,7 @@ from torch import Tensor
 from tokenloom_kernels.cpu.matmul import PANEL
 from tokenloom_kernels.cpu.memory import CACHE_LINE, round_up, untouched
 from tokenloom_kernels.cpu.program import Program
+from tokenloom_kernels.cpu.routed import Routed
 from tokenloom_kernels.cpu.team import Team
 from tokenloom_kernels.operands import PagedBatch
 
@@ -23,7 +24,8 @@ from tokenloom_kernels.operands import PagedBatch
 @dataclass(slots=True)
 class Recording:
     program: Program = field(default_factory=Program)
-    live_rows: dict[int, Tensor] = field(default_factory=dict)  # by address: the cell with its row count
+    # By a tensor's address: the cell with its count of tokens, and how many rows it has for each.
+    live_rows: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     # Buffers that the step has finished with. Using them again keeps the activations in cache.
     spare: defaultdict[object, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
@@ -58,23 +60,29 @@ class Assembler:
         buffer = spare.pop() if spare else new_buffer(len(source), width, dtype)
         out = buffer[:, :width]
         weakref.finalize(out, spare.append, buffer)
-        recording.live_rows[out.data_ptr()] = recording.live_rows[source.data_ptr()]
+        return self.follow(out, source)
+
+    def follow(self, out: Tensor, source: Tensor) -> Tensor:
+        """Returns `out`, noting that the same share of its rows will be in use as of those of `source`."""
+        if (recording := self._recording) is not None:
+            tokens, each = recording.live_rows[source.data_ptr()]
+            recording.live_rows[out.data_ptr()] = tokens, each * len(out) // len(source)
         return out
 
-    def issue(self, instruction: NamedTuple, out: Tensor) -> Tensor:
+    def issue(self, instruction: NamedTuple, out: Tensor, routed: Routed | None = None) -> Tensor:
         """Runs or records an instruction that writes to `out`, and returns `out`."""
         if self._recording is not None:
-            self._recording.program.add(instruction, self._recording.live_rows[out.data_ptr()])
+            self._recording.program.add(instruction, *self._recording.live_rows[out.data_ptr()], routed)
         else:
             program = Program()
-            program.add(instruction, torch.tensor(len(out), dtype=torch.int32))
+            program.add(instruction, torch.tensor(len(out), dtype=torch.int32), 1, routed)
             self.team.run(program.table)
         return out
 
     def record(self, step: Callable[[PagedBatch], Tensor], batch: PagedBatch) -> Callable[[], Tensor]:
         recording = self._recording = Recording()
         for indices, size in ((batch.token_ids, 0), (batch.positions, 0), (batch.output_rows, 2)):
-            recording.live_rows[indices.data_ptr()] = batch.sizes[size]
+            recording.live_rows[indices.data_ptr()] = batch.sizes[size], 1
         try:
             result = step(batch).detach()
         finally:

@@ -27,11 +27,11 @@ from tokenloom_kernels.cpu.memory import (
     round_up,
     untouched,
 )
+from tokenloom_kernels.cpu.scratch import FREE, ZEROS
 from tokenloom_kernels.cpu.tile import STRIP, add_outer, load_tile, store_tile
 from tokenloom_kernels.cpu.vector import LANES, exp, load, max_lane, maximum, splat, store, sum_lanes
-from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVPool, KVShape
+from tokenloom_kernels.operands import BLOCK_SIZE, MAX_HEAD_SIZE, KVLayer, KVPool, KVShape
 
-MAX_HEAD_SIZE = 128
 SEGMENT = 8 * BLOCK_SIZE
 TASK_ROWS = 8 * TILE_ROWS
 NO_SCORE_YET = -1e30  # finite, so that subtracting it from a hidden score is never inf - inf
@@ -43,8 +43,7 @@ SUMS = QUERIES + TASK_ROWS * HEAD_STRIDE
 SCORES = SUMS + TASK_ROWS * HEAD_STRIDE
 PEAKS = SCORES + TASK_ROWS * SCORE_STRIDE
 TOTALS = PEAKS + TASK_ROWS
-ZEROS = TOTALS + TASK_ROWS
-SCRATCH_FLOATS = ZEROS + BLOCK_SIZE
+assert TOTALS + TASK_ROWS <= FREE
 
 
 def head_elements(shape: KVShape) -> int:
@@ -91,6 +90,8 @@ class Attention(NamedTuple):
     scale: float
     causal: bool
     window: int
+    sinks: Floats
+    has_sinks: bool
     out: Floats
     out_stride: int
 
@@ -203,6 +204,8 @@ def attention(op: Attention, task: int, scratch: Pointer) -> None:
         for at in range(op.value_stride):
             scratch[SUMS + row * HEAD_STRIDE + at] = 0
         scratch[PEAKS + row], scratch[TOTALS + row] = NO_SCORE_YET, 0
+        if op.has_sinks:  # a first score, which is the peak so far, and so has the weight 1
+            scratch[PEAKS + row], scratch[TOTALS + row] = op.sinks[kv_head * op.group + head], 1
 
     # Some row of this task sees each position from `start` to `end`.
     start = max(length - tokens + first_row // op.group - op.window + 1, 0)

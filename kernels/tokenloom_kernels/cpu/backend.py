@@ -7,25 +7,29 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cpu import attention, rowwise, sampling, scoring
+from tokenloom_kernels.cpu import attention, experts, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.blocks import layout as block_layout
 from tokenloom_kernels.cpu.forms import FORM
-from tokenloom_kernels.cpu.matrices import PACKERS, layout_of
+from tokenloom_kernels.cpu.matrices import PACKERS, experts_layout, layout_of
 from tokenloom_kernels.cpu.memory import DTYPE_TAGS, Arena
 from tokenloom_kernels.cpu.team import Team, usable_cores
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (
     Activation,
+    ClampedSwiglu,
     KVLayer,
     KVPool,
     KVShape,
     Matrix,
     Norm,
     PagedBatch,
+    Routes,
+    Routing,
     SampleBatch,
     Scores,
+    Stack,
     StepShape,
 )
 
@@ -86,7 +90,10 @@ class CpuKernels(Kernels):
         return self._assembler.issue(arguments, out)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return layout_of(matrix.format).multiply(self._assembler, padded(x), matrix)
+        assembler, layout = self._assembler, layout_of(matrix.format)
+        x = layout.prepare(assembler, padded(x), matrix)
+        out = assembler.output(x, matrix.outputs)
+        return assembler.issue(layout.product(x, matrix, out, self._team.threads, False), out)
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
         left, right = padded(left), padded(right)
@@ -119,9 +126,13 @@ class CpuKernels(Kernels):
         return out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        x, width, kind = padded(x), x.shape[1] // (1 + gated), rowwise.ACTIVATIONS.index(activation)
+        x, width = padded(x), x.shape[1] // (1 + gated)
+        if isinstance(activation, ClampedSwiglu):
+            kind, slope, limit = rowwise.CLAMPED_SWIGLU, *activation
+        else:
+            kind, slope, limit = rowwise.ACTIVATIONS.index(activation), 0.0, 0.0
         out = self._assembler.output(x, width)
-        arguments = rowwise.Activate(x, x.stride(0), width, kind, gated, out, out.stride(0))
+        arguments = rowwise.Activate(x, x.stride(0), width, kind, slope, limit, gated, out, out.stride(0))
         return self._assembler.issue(arguments, out)
 
     def rotate_and_store(
@@ -131,6 +142,7 @@ class CpuKernels(Kernels):
         batch: PagedBatch,
         rotary: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
+        normed_values: bool = False,
     ) -> Tensor:
         qkv = padded(qkv)
         _, kv_heads, _, head_size = kv.keys.shape
@@ -143,10 +155,11 @@ class CpuKernels(Kernels):
             positions=batch.positions,
             slots=batch.slots,
             rotary=rotary,
-            has_rotary=rotary is not None,
+            turned=0 if rotary is None else rotary.shape[1],
             query_weight=head_norms and head_norms[0].weight,
             key_weight=head_norms and head_norms[1].weight,
             has_norms=head_norms is not None,
+            normed_values=normed_values,
             eps=head_norms[0].eps if head_norms else 0.0,
             out=out,
             out_stride=out.stride(0),
@@ -155,7 +168,14 @@ class CpuKernels(Kernels):
         return self._assembler.issue(arguments, out)
 
     def attention(
-        self, q: Tensor, kv: KVLayer, batch: PagedBatch, scale: float, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        kv: KVLayer,
+        batch: PagedBatch,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         q = padded(q)
         _, kv_heads, _, head_size = kv.keys.shape
@@ -172,11 +192,37 @@ class CpuKernels(Kernels):
             scale=scale,
             causal=causal,
             window=window or NO_WINDOW,
+            sinks=sinks,
+            has_sinks=sinks is not None,
             out=out,
             out_stride=out.stride(0),
             **pool_arguments(kv),
         )
         return self._assembler.issue(arguments, out)
+
+    def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
+        """A recording here has no padding: each of its operations reads the number of real rows."""
+        return experts.route(self._assembler, padded(scores), routing)
+
+    def routed_linear(self, x: Tensor, stack: Stack, routes: Routes, by_token: bool) -> Tensor:
+        layout = experts_layout(stack.matrix.format, self.dtype)
+        return experts.routed_linear(self._assembler, layout, padded(x), stack, routes, by_token)
+
+    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+        return experts.combine(self._assembler, padded(x), routes)
+
+    def add_scale(self, residual: Tensor, update: Tensor | None, gain: float) -> Tensor:
+        x, update = padded(residual), None if update is None else padded(update)
+        out, stride = self._assembler.output(x, x.shape[1]), 0 if update is None else update.stride(0)
+        arguments = rowwise.AddScale(x, x.stride(0), update, stride, x.shape[1], gain, out, out.stride(0))
+        self._assembler.issue(arguments, out)
+        if x is not residual:
+            residual.copy_(x)
+        return out
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        logits = padded(logits)
+        return self._assembler.issue(rowwise.Cap(logits, logits.stride(0), logits.shape[1], limit), logits)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.block_formats import MXFP4, BlockFormat
 from tokenloom_kernels.cpu import int8, matmul, rowwise
 from tokenloom_kernels.cpu.assembler import Assembler
-from tokenloom_kernels.cpu.blocks import entries, layout
+from tokenloom_kernels.cpu.blocks import entries, layout, precise
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_kernels.operands import Matrix
@@ -19,15 +19,14 @@ class MatrixLayout(NamedTuple):
     strip: int  # outputs in one step along the first dimension of the data
     unpack: Callable[[Matrix], Tensor]
     embed: Callable[[Matrix, Tensor, Tensor], NamedTuple]  # from a table, ids and where the rows go
-    multiply: Callable[[Assembler, Tensor, Matrix], Tensor]
+    prepare: Callable[[Assembler, Tensor, Matrix], Tensor]  # rounds x as the product wants it
+    # From that x, the matrix, where the result goes, the threads, and whether each panel must be a task.
+    product: Callable[[Tensor, Matrix, Tensor, int, bool], NamedTuple]
 
 
-def issue_product(
-    assembler: Assembler, product: type[matmul.Linear | int8.Int8Linear], x: Tensor, matrix: Matrix
-) -> Tensor:
+def product(x: Tensor, matrix: Matrix, out: Tensor, threads: int, by_panels: bool) -> NamedTuple:
     """Strides and steps count 32-bit lanes, except that fp16 weights take 16 bits a step."""
-    out = assembler.output(x, matrix.outputs)
-    arguments = product(
+    return (int8.Int8Linear if matrix.format == INT8 else matmul.Linear)(
         x=x,
         x_stride=x.stride(0) * x.itemsize // 4,
         weights=matrix.data,
@@ -36,9 +35,8 @@ def issue_product(
         bias=matrix.bias,
         out=out,
         out_stride=out.stride(0),
-        threads=assembler.team.threads,
+        threads=threads,
     )
-    return assembler.issue(arguments, out)
 
 
 def float_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
@@ -46,31 +44,35 @@ def float_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
     return matmul.Embed(table.data, steps, lane, ids, out, out.stride(0))
 
 
-def float_multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
+def float_prepare(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     if FORM.bf16_dot and matrix.data.dtype == torch.bfloat16:
         halves = assembler.output(x, x.shape[1], torch.bfloat16)
         x = assembler.issue(rowwise.Narrow(x, x.stride(0), x.shape[1], halves, halves.stride(0)), halves)
-    return issue_product(assembler, matmul.Linear, x, matrix)
+    return x
 
 
 def int8_embed(table: Matrix, ids: Tensor, out: Tensor) -> NamedTuple:
     return int8.Int8Embed(table.data, table.data.shape[1], ids, out, out.stride(0))
 
 
-def int8_multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
+def int8_prepare(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     groups = matrix.data.shape[1]
     words = assembler.output(x, groups * int8.X_WORDS)
-    assembler.issue(int8.Quantise(x, x.stride(0), groups, words, words.stride(0)), words)
-    return issue_product(assembler, int8.Int8Linear, words, matrix)
+    return assembler.issue(int8.Quantise(x, x.stride(0), groups, words, words.stride(0)), words)
 
 
 PACKERS = {FLOAT: matmul.pack, INT8: int8.pack}  # of the formats that a back end rounds to for itself
 LAYOUTS = {
-    FLOAT: MatrixLayout(FORM.strip, matmul.unpack, float_embed, float_multiply),
-    INT8: MatrixLayout(FORM.strip, int8.unpack, int8_embed, int8_multiply),
+    FLOAT: MatrixLayout(FORM.strip, matmul.unpack, float_embed, float_prepare, product),
+    INT8: MatrixLayout(FORM.strip, int8.unpack, int8_embed, int8_prepare, product),
 }
-BLOCKS = MatrixLayout(matmul.PANEL, layout.unpack, entries.embed, entries.multiply)
+BLOCKS = MatrixLayout(matmul.PANEL, layout.unpack, entries.embed, entries.prepare, entries.product)
+PRECISE_MXFP4 = BLOCKS._replace(prepare=lambda assembler, x, matrix: x, product=precise.product)
 
 
 def layout_of(format: WeightFormat) -> MatrixLayout:
     return BLOCKS if isinstance(format, BlockFormat) else LAYOUTS[format]
+
+
+def experts_layout(format: WeightFormat, dtype: torch.dtype) -> MatrixLayout:
+    return PRECISE_MXFP4 if (format, dtype) == (MXFP4, torch.float32) else layout_of(format)

@@ -22,35 +22,43 @@ from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import decode, encode
 from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
 from tokenloom_kernels.cpu.matmul import Embed, Linear, embed, linear, linear_tasks
-from tokenloom_kernels.cpu.memory import FP32, Pointer, call_at, kernel, pointer
+from tokenloom_kernels.cpu.memory import FP32, Pointer, call_at, inlined, kernel, pointer
+from tokenloom_kernels.cpu.routed import PRODUCT, Routed, by_experts
 from tokenloom_kernels.cpu.rowwise import (
     Activate,
     AddNorm,
+    AddScale,
+    Cap,
     Join,
     Narrow,
     RotateAndStore,
     TakeRows,
     activate,
     add_norm,
+    add_scale,
+    cap_row,
     join_row,
     narrow_row,
     rotate_and_store,
     take_row,
 )
+from tokenloom_kernels.cpu.scratch import OWN_WORDS_LENGTH
 
 OPERATIONS: tuple[Any, ...] = (Linear, Attention, AddNorm, Activate, RotateAndStore, Embed, TakeRows, Narrow)
-OPERATIONS += (Int8Linear, Int8Embed, Quantise, Join)
+OPERATIONS += (Int8Linear, Int8Embed, Quantise, Join, AddScale, Cap, Routed)
 LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARROW = range(8)
-INT8_LINEAR, INT8_EMBED, QUANTISE, JOIN = range(8, len(OPERATIONS))
+INT8_LINEAR, INT8_EMBED, QUANTISE, JOIN, ADD_SCALE, CAP, ROUTED = range(8, len(OPERATIONS))
 
 # Any other instruction has a kernel that was compiled apart. Its first argument is that kernel's address, and
-# its second is into how many spans its outputs are cut, or 0 if it goes a row at a time.
+# its second is into how many spans its outputs are cut, or one of the two numbers below.
 APART, KERNEL, SPANS = len(OPERATIONS), 0, 1
+BY_ROWS, ONE_TASK = 0, -1
 APART_SIGNATURE = types.void(types.CPointer(types.int64), types.int64, types.int64, types.CPointer(FP32))
 
-# The words of an instruction. Its row count is read through a pointer, so one table fits any batch.
-OPERATION, ROWS_AT, FIRST_TASK, END_TASK, ARGUMENTS = range(5)
-WORDS = ARGUMENTS + max(len(operation._fields) for operation in OPERATIONS)
+# The words of an instruction. Its row count is read through a pointer, so one table fits any batch. That
+# counts tokens, and among experts a token has several rows.
+OPERATION, ROWS_AT, ROWS_EACH, FIRST_TASK, END_TASK, ARGUMENTS = range(6)
+WORDS = ARGUMENTS + max(PRODUCT + 1 + OWN_WORDS_LENGTH, *(len(operation._fields) for operation in OPERATIONS))
 
 # The words that the threads share, each on a cache line of its own. The counters only ever rise.
 CLAIMED, DONE, POSTED, TABLE = range(0, 64, 16)
@@ -67,11 +75,17 @@ class Program:
         self._instructions: list[list[int]] = []
         self._tensors: list[Tensor] = []  # the table holds addresses, so these must outlive it
 
-    def add(self, arguments: NamedTuple, rows: Tensor) -> None:
+    def add(self, arguments: NamedTuple, rows: Tensor, each: int, routed: Routed | None) -> None:
         operation = APART if arguments._fields[KERNEL] == "kernel" else OPERATIONS.index(type(arguments))
-        words = [operation, rows.data_ptr(), 0, 0, *encode(arguments)]
+        encoded = encode(arguments)
+        if routed:
+            assert len(encoded) <= OWN_WORDS_LENGTH
+            operation, encoded = ROUTED, [*encode(routed), operation, *encoded]
+        words = [operation, rows.data_ptr(), each, 0, 0, *encoded]
         self._instructions.append(words + [0] * (WORDS - len(words)))
-        self._tensors += [value.detach() for value in (rows, *arguments) if isinstance(value, Tensor)]
+        self._tensors += [
+            value.detach() for value in (rows, *arguments, *(routed or ())) if isinstance(value, Tensor)
+        ]
 
     @cached_property
     def table(self) -> NDArray[np.int64]:
@@ -80,7 +94,7 @@ class Program:
 
 @kernel
 def live_rows(instruction: Pointer) -> int:
-    return np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]).item()
+    return np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]).item() * instruction[ROWS_EACH]
 
 
 @kernel
@@ -88,23 +102,38 @@ def count_tasks(instruction: Pointer, dtype_tag: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
         return linear_tasks(decode(Linear, words, dtype_tag).panels, rows)
-    if instruction[OPERATION] == APART and words[SPANS]:
-        return linear_tasks(words[SPANS], rows)
+    if instruction[OPERATION] == APART and words[SPANS] != BY_ROWS:
+        return 1 if words[SPANS] == ONE_TASK else linear_tasks(words[SPANS], rows)
+    if instruction[OPERATION] == ROUTED:
+        return decode(Routed, words, dtype_tag).tasks
     if instruction[OPERATION] == ATTENTION:
         return attention_tasks(decode(Attention, words, dtype_tag))
     return (rows + TASK_ROWS - 1) // TASK_ROWS
+
+
+@inlined
+def run_product(
+    operation: int, words: Pointer, rows: int, task: int, scratch: Pointer, dtype_tag: Any
+) -> None:
+    if operation == LINEAR:
+        linear(decode(Linear, words, dtype_tag), rows, task)
+    elif operation == INT8_LINEAR:
+        int8_linear(decode(Int8Linear, words, dtype_tag), rows, task)
+    else:
+        call_at(words[KERNEL], words, rows, task, scratch)
+
+
+routed = by_experts(run_product)
 
 
 @kernel
 def run_task(instruction: Pointer, task: int, scratch: Pointer, dtype_tag: Any) -> None:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     operation = instruction[OPERATION]
-    if operation == LINEAR:
-        linear(decode(Linear, words, dtype_tag), rows, task)
-    elif operation == INT8_LINEAR:
-        int8_linear(decode(Int8Linear, words, dtype_tag), rows, task)
-    elif operation == APART:
-        call_at(words[KERNEL], words, rows, task, scratch)
+    if operation in (LINEAR, INT8_LINEAR, APART):
+        run_product(operation, words, rows, task, scratch, dtype_tag)
+    elif operation == ROUTED:
+        routed(decode(Routed, words, dtype_tag), words, task, scratch, dtype_tag)
     elif operation == ATTENTION:
         attention(decode(Attention, words, dtype_tag), task, scratch)
     else:
@@ -123,6 +152,10 @@ def run_task(instruction: Pointer, task: int, scratch: Pointer, dtype_tag: Any) 
                 quantise_row(decode(Quantise, words, dtype_tag), row, scratch)
             elif operation == JOIN:
                 join_row(decode(Join, words, dtype_tag), row)
+            elif operation == ADD_SCALE:
+                add_scale(decode(AddScale, words, dtype_tag), row)
+            elif operation == CAP:
+                cap_row(decode(Cap, words, dtype_tag), row)
             elif operation == TAKE_ROWS:
                 take_row(decode(TakeRows, words, dtype_tag), row)
             else:

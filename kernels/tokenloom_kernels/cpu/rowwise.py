@@ -25,9 +25,10 @@ from tokenloom_kernels.cpu.vector import (
     store,
     sum_lanes,
 )
-from tokenloom_kernels.operands import BLOCK_SIZE, Activation
+from tokenloom_kernels.operands import BLOCK_SIZE, PlainActivation
 
-ACTIVATIONS = get_args(Activation)
+ACTIVATIONS = get_args(PlainActivation)
+CLAMPED_SWIGLU = len(ACTIVATIONS)
 SILU, GELU, GELU_TANH = (ACTIVATIONS.index(name) for name in ("silu", "gelu", "gelu_tanh"))
 TANH_GAIN = 2 * math.sqrt(2 / math.pi)
 SQRT_HALF = math.sqrt(0.5)
@@ -128,11 +129,48 @@ def add_norm(op: AddNorm, row: int) -> None:
             out[at] += op.bias[at]
 
 
+class AddScale(NamedTuple):
+    residual: Floats
+    residual_stride: int
+    update: Floats
+    update_stride: int  # 0: there is none
+    width: int
+    gain: float
+    out: Floats
+    out_stride: int
+
+
+@kernel
+def add_scale(op: AddScale, row: int) -> None:
+    x, update = op.residual + row * op.residual_stride, op.update + row * op.update_stride
+    for at in range(0, op.width, LANES):
+        value = (load(x + at) + load(update + at) if op.update_stride else load(x + at)) * op.gain
+        store(x + at, value)
+        store(op.out + (row * op.out_stride + at), value)
+
+
+class Cap(NamedTuple):
+    logits: Floats
+    stride: int
+    width: int
+    limit: float
+
+
+@kernel
+def cap_row(op: Cap, row: int) -> None:
+    logits = op.logits + row * op.stride
+    for at in range(0, op.width, LANES):
+        growth = exp(load(logits + at) * (2 / op.limit))
+        store(logits + at, (growth - 1.0) / (growth + 1.0) * op.limit)
+
+
 class Activate(NamedTuple):
     x: Floats
     x_stride: int
     width: int  # of the result
-    activation: int  # its place in ACTIVATIONS
+    activation: int  # its place in ACTIVATIONS, or CLAMPED_SWIGLU
+    slope: float  # these two are for that one
+    limit: float
     gated: bool
     out: Floats
     out_stride: int
@@ -159,10 +197,16 @@ def activate(op: Activate, row: int) -> None:
             y = x / (1.0 + exp(-TANH_GAIN * fma(0.044715 * x * x, x, x)))
         elif op.activation == GELU:
             y = gelu(x)
+        elif op.activation == CLAMPED_SWIGLU:
+            x = if_less(op.limit, x, op.limit, x)
+            y = x / (1.0 + exp(0.0 - op.slope * x))
         else:
             y = maximum(0.0, x)
         if op.gated:
-            y = y * load(source + (op.width + at))
+            value = load(source + (op.width + at))
+            if op.activation == CLAMPED_SWIGLU:
+                value = if_less(op.limit, value, op.limit, maximum(-op.limit, value)) + 1.0
+            y = y * value
         store(out + at, first_lanes(y, op.width - at))
 
 
@@ -175,10 +219,11 @@ class RotateAndStore(NamedTuple):
     positions: Ints
     slots: Ints
     rotary: Floats
-    has_rotary: bool
+    turned: int  # of a head's numbers
     query_weight: Floats
     key_weight: Floats
     has_norms: bool
+    normed_values: bool
     eps: float
     keys: Stored
     values: Stored
@@ -191,7 +236,7 @@ class RotateAndStore(NamedTuple):
 
 @kernel
 def prepare_head(op: RotateAndStore, source: Pointer, weight: Pointer, row: int, out: Pointer) -> None:
-    size, half = op.head_size, op.head_size // 2
+    size, half = op.head_size, op.turned // 2
     if op.has_norms:
         scale = inverse_deviation(source, size, np.float32(0), op.eps)
         for at in range(size):
@@ -199,8 +244,8 @@ def prepare_head(op: RotateAndStore, source: Pointer, weight: Pointer, row: int,
     else:
         for at in range(size):
             out[at] = source[at]
-    if op.has_rotary:
-        turns = op.rotary + op.positions[row] * size
+    if op.turned:
+        turns = op.rotary + op.positions[row] * op.turned
         for at in range(half):
             first, second, cos, sin = out[at], out[half + at], turns[at], turns[half + at]
             out[at], out[half + at] = first * cos - second * sin, second * cos + first * sin
@@ -220,6 +265,7 @@ def rotate_and_store(op: RotateAndStore, row: int, scratch: Pointer) -> None:
         prepare_head(op, qkv + (op.heads + head) * size, op.key_weight, row, scratch)
         value = qkv + (op.heads + op.kv_heads + head) * size
         start = block * op.block_stride + head * op.head_stride
+        gain = inverse_deviation(value, size, np.float32(0), op.eps) if op.normed_values else np.float32(1)
         for at in range(0, size, LANES):
             scatter(op.keys + (start + at * BLOCK_SIZE + offset), BLOCK_SIZE, load(scratch + at), size - at)
-            store(op.values + (start + offset * op.value_stride + at), load(value + at))
+            store(op.values + (start + offset * op.value_stride + at), load(value + at) * gain)

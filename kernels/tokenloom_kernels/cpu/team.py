@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from tokenloom_kernels.cpu.attention import SCRATCH_FLOATS
 from tokenloom_kernels.cpu.memory import untouched
 from tokenloom_kernels.cpu.program import BOARD_WORDS, work
+from tokenloom_kernels.cpu.scratch import SCRATCH_FLOATS
 
 CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

@@ -1,21 +1,34 @@
 """Finds a config's family, and refuses whatever the decoder would compute wrongly."""
 
 from tokenloom_weights.families.family import Family
+from tokenloom_weights.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from tokenloom_weights.families.gpt2 import GPT2
+from tokenloom_weights.families.gpt_oss import GPT_OSS
+from tokenloom_weights.families.granite import GRANITE, GRANITE_MOE
 from tokenloom_weights.families.llama import LLAMA
 from tokenloom_weights.families.mistral import MISTRAL
 from tokenloom_weights.families.qwen2 import QWEN2
 from tokenloom_weights.families.qwen3 import QWEN3
+from tokenloom_weights.families.qwen3_moe import QWEN3_MOE
 from tokenloom_weights.families.smollm3 import SMOLLM3
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import CheckpointError, ModelSpec
 
 FAMILIES = {
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified": GEMMA4_UNIFIED,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
     "gpt2": GPT2,
+    "gpt_oss": GPT_OSS,
+    "granite": GRANITE,
+    "granitemoe": GRANITE_MOE,
+    "granitemoeshared": GRANITE_MOE,
     "llama": LLAMA,
     "mistral": MISTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
     "smollm3": SMOLLM3,
 }
 
@@ -59,12 +72,20 @@ def read_config(config: Settings) -> tuple[Family, ModelSpec]:
     if any(str(name).lower() not in known for name in config.get("architectures", list, [])):
         raise config.unsupported("architectures", f"Choose a {family.architectures[0]} model.")
     for key in ("quantization_config", "quantization", "compression_config"):
-        if config.values.get(key):
+        if (given := config.values.get(key)) and not (
+            isinstance(given, dict) and given.get("quant_method") in family.implements
+        ):
             raise CheckpointError(
                 f"{config.origin} has a {key}, and tokenloom doesn't load quantised checkpoints. "
                 "Choose the same model's original bf16, fp16 or fp32 weights."
             )
+    config = text_config(config)
     config.refuse_unless(
         **{key: value for key, value in NOT_IMPLEMENTED.items() if key not in family.implements}
     )
     return family, family.read_spec(config)
+
+
+def text_config(config: Settings) -> Settings:
+    """A multimodal checkpoint has its text model's settings in a section."""
+    return config.section("text_config") if config.has("text_config") else config

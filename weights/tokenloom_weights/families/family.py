@@ -1,14 +1,17 @@
 """A family is a way to read config.json and a map of tensor names. It holds no arithmetic."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from tokenloom_kernels.operands import Activation
+from tokenloom_kernels.operands import MAX_EXPERTS, MAX_HEAD_SIZE, Activation
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.spec import CheckpointError, ModelSpec
+from tokenloom_weights.spec import CheckpointError, DenseSpec, ExpertsSpec, MLPSpec, ModelSpec
 
-MAX_HEAD_SIZE = 128  # the attention kernels' widest tile
+T = TypeVar("T")
+
+NOTHING = "(?!)"  # a pattern that no name matches
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -29,6 +32,12 @@ class GgufForm:
     settings: Mapping[str, str]  # each key, less the architecture that begins it: its name in config.json
     modules: Mapping[str, tuple[str, ...]]  # as in `Family`
     paired_rotary: bool = False  # queries and keys have the two outputs of each rotary pair side by side
+    # Works out what else config.json would say, from the keys in `reads` and the tensors' names.
+    more_config: Callable[[Settings, Collection[str]], dict[str, Any]] = lambda own, tensors: {}
+    reads: tuple[str, ...] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)  # as in `Family`
+    window_period: int = 0  # every so many layers has no window, if the file doesn't say which
+    divides_windows: bool = True  # the file's rotary divisors are for the layers with a window too
 
     def sources(self, name: str) -> list[str]:
         return stored_names(name, "blk", self.modules)
@@ -45,6 +54,9 @@ class Family:
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
     implements: tuple[str, ...] = ()  # settings that it reads, and that are refused for other families
     gguf: GgufForm | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)  # a pattern in stored names: how it reads here
+    interleaved_experts: bool = False  # stored [inputs, outputs], with gates and values taking turns
+    other_media: str = NOTHING  # a pattern for the tensors that see and hear, in a multimodal checkpoint
 
     def sources(self, name: str) -> list[str]:
         return stored_names(name, self.layer, self.modules)
@@ -55,6 +67,27 @@ def stored_names(name: str, layer_word: str, modules: Mapping[str, tuple[str, ..
     *layer, module, kind = name.split(".")
     start = f"{layer_word}.{layer[1]}." if layer else ""
     return [f"{start}{source}.{kind}" for source in modules[module]]
+
+
+def unused_names(spec: ModelSpec, sources: Callable[[str], list[str]]) -> set[str]:
+    """A layer that borrows its keys and values may be stored with the tensors that would have made them."""
+    return {
+        source
+        for index, layer in enumerate(spec.layers)
+        if layer.mixer.borrows_from is not None
+        for name in ("qkv.weight", "qkv.bias", "key_norm.weight")
+        for source in sources(f"layers.{index}.{name}")
+    }
+
+
+def renamed(tensors: Mapping[str, T], renames: Mapping[str, str]) -> dict[str, T]:
+    """A tensor keeps its name if the new one is taken, and is then refused as one too many."""
+    by_name = dict(tensors)
+    for pattern, replacement in renames.items():
+        for name in list(by_name):
+            if (new := re.sub(pattern, replacement, name)) not in by_name:
+                by_name[new] = by_name.pop(name)
+    return by_name
 
 
 def with_attention(spec: ModelSpec, **by_layer: Sequence[Any]) -> ModelSpec:
@@ -70,6 +103,20 @@ def read_activation(config: Settings, key: str, default: str) -> Activation:
     if name not in ACTIVATIONS:
         raise config.unsupported(key, f"Choose a model that uses one of: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
+
+
+def read_experts(config: Settings, count_key: str, chosen_key: str, expert: DenseSpec) -> ExpertsSpec:
+    count, chosen = config.integer(count_key), config.integer(chosen_key)
+    if count > MAX_EXPERTS:
+        raise config.unsupported(count_key, f"Choose a model with up to {MAX_EXPERTS:,} experts in a layer.")
+    if chosen > count:
+        raise config.invalid(chosen_key, f"at most the number of experts ({count})")
+    return ExpertsSpec(count=count, chosen=chosen, expert=expert)
+
+
+def with_mlps(spec: ModelSpec, mlps: Sequence[MLPSpec]) -> ModelSpec:
+    layers = tuple(replace(layer, mlp=mlp) for layer, mlp in zip(spec.layers, mlps, strict=True))
+    return replace(spec, layers=layers)
 
 
 def checked_head_size(config: Settings, size: int) -> int:

@@ -1,6 +1,6 @@
 """Llama, and with it SmolLM2: rotary positions, RMSNorm, a gated MLP and grouped queries.
 
-Mistral, Qwen and SmolLM3 keep this layout, so their files say only how they differ.
+Mistral, Qwen, SmolLM3, Granite and gpt-oss keep this layout, so their files say only how they differ.
 """
 
 from tokenloom_weights.families.family import (
@@ -40,12 +40,7 @@ def read_layout(
         qkv_bias=qkv_bias,
         out_bias=out_bias,
     )
-    mlp = DenseSpec(
-        size=config.integer("intermediate_size", 11008),
-        activation=read_activation(config, "hidden_act", "silu"),
-        gated=True,
-        bias=mlp_bias,
-    )
+    mlp = read_mlp(config.with_defaults(intermediate_size=11008), "intermediate_size", mlp_bias)
     return ModelSpec(
         vocab_size=config.integer("vocab_size", 32000),
         max_context=context,
@@ -55,6 +50,11 @@ def read_layout(
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings"),
     )
+
+
+def read_mlp(config: Settings, size_key: str, bias: bool = False) -> DenseSpec:
+    activation = read_activation(config, "hidden_act", "silu")
+    return DenseSpec(size=config.integer(size_key), activation=activation, gated=True, bias=bias)
 
 
 def read_biases(config: Settings) -> dict[str, bool]:
@@ -95,6 +95,9 @@ LLAMA_GGUF = GgufForm(
         "down": ("ffn_down",),
         "final_norm": ("output_norm",),
         "head": ("output",),
+        "router": ("ffn_gate_inp",),
+        "experts_up": ("ffn_gate_exps", "ffn_up_exps"),
+        "experts_down": ("ffn_down_exps",),
     },
     paired_rotary=True,
 )

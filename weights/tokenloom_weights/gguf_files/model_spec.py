@@ -11,7 +11,7 @@ from tokenloom_weights.families import FAMILIES
 from tokenloom_weights.families.family import GgufForm, with_attention
 from tokenloom_weights.gguf_files.header import Header, shown
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.spec import CheckpointError, LayerSpec, ModelSpec
+from tokenloom_weights.spec import CheckpointError, DenseSpec, LayerSpec, ModelSpec
 
 ARCHITECTURES = {
     family.gguf.architecture: (family, family.gguf) for family in FAMILIES.values() if family.gguf
@@ -50,7 +50,10 @@ NEUTRAL: dict[str, object] = {
     "attention.scale": 0,
     "attn_logit_softcapping": 0,
     "expert_count": 0,
+    "expert_gating_func": 1,  # softmax
+    "expert_shared_feed_forward_length": 0,
     "expert_used_count": 0,
+    "expert_weights_scale": 1,
     "final_logit_softcapping": 0,
     "nextn_predict_layers": 0,
     "rope.scaling.attn_factor": 1,
@@ -79,16 +82,17 @@ def read_spec(header: Header) -> tuple[GgufForm, ModelSpec]:
     if (embedding := header.tensors.get("token_embd.weight")) is None:
         raise CheckpointError(f"{origin} has no tensor token_embd.weight. Choose a file with a whole model.")
 
-    config = {name: own.values.get(key) for key, name in form.settings.items()} | {
+    config: dict[str, Any] = {name: own.values.get(key) for key, name in form.settings.items()} | {
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "rope_parameters": rope_parameters(own),
     }
+    config |= form.more_config(own, header.tensors)
+    config["rope_parameters"] = config.get("rope_parameters", {}) | rope_parameters(own)
     spellings = {name: key for key, name in {**form.settings, **ROPE_SETTINGS}.items()}
     spec = family.read_spec(Settings(config, origin, spellings | {"rope_parameters": "the metadata"}))
-    own.refuse_unless(**dict.fromkeys(HEAD_SIZES, spec.layers[0].mixer.head_size))
+    own.refuse_unless(**dict.fromkeys(HEAD_SIZES, spec.layers[-1].mixer.head_size))
     layers = tuple(with_biases(layer, form, header, index) for index, layer in enumerate(spec.layers))
-    return form, with_attention(replace(spec, layers=layers), window=read_windows(own, len(layers)))
+    return form, with_attention(replace(spec, layers=layers), window=read_windows(own, form, len(layers)))
 
 
 def read_architecture(metadata: Settings) -> str:
@@ -106,14 +110,24 @@ def read_architecture(metadata: Settings) -> str:
 
 def check_settings(own: Settings, form: GgufForm, tensor_count: int) -> None:
     own.refuse_unless(**{key: value for key, value in NEUTRAL.items() if key not in form.settings})
-    known = {*form.settings, *ROPE_SETTINGS, WINDOW, WINDOW_PATTERN, *HEAD_SIZES, *NOTES, *NEUTRAL}
+    known = {
+        *form.settings,
+        *form.reads,
+        *ROPE_SETTINGS,
+        WINDOW,
+        WINDOW_PATTERN,
+        *HEAD_SIZES,
+        *NOTES,
+        *NEUTRAL,
+    }
     if unknown := own.values.keys() - known:
         raise CheckpointError(
             f"{own.origin} sets {shown(min(unknown))}, which tokenloom doesn't implement. "
             "Choose a model without this setting."
         )
     for key in REQUIRED:
-        own.integer(key)
+        if key not in form.reads:
+            own.integer(key)
     if own.integer("block_count") > tensor_count:
         raise CheckpointError(
             f"{own.origin} has {tensor_count:,} tensors for {own.integer('block_count'):,} layers. "
@@ -135,14 +149,15 @@ def with_biases(layer: LayerSpec, form: GgufForm, header: Header, index: int) ->
 
     qkv_bias = has_bias("qkv") or f"blk.{index}.attn_qkv.bias" in header.tensors
     mixer = replace(layer.mixer, qkv_bias=qkv_bias, out_bias=has_bias("out"))
-    return LayerSpec(mixer, replace(layer.mlp, bias=has_bias("down")))
+    mlp = replace(layer.mlp, bias=has_bias("down")) if isinstance(layer.mlp, DenseSpec) else layer.mlp
+    return replace(layer, mixer=mixer, mlp=mlp)
 
 
-def read_windows(own: Settings, layers: int) -> list[int | None]:
+def read_windows(own: Settings, form: GgufForm, layers: int) -> list[int | None]:
     """The pattern has a flag for each layer, or is a number n: then every nth layer has no window."""
     window, pattern = own.integer(WINDOW, 0, least=0) or None, own.values.get(WINDOW_PATTERN)
     if not isinstance(pattern, list):
-        period = own.integer(WINDOW_PATTERN, 0, least=0)
+        period = own.integer(WINDOW_PATTERN, form.window_period, least=0)
         pattern = [period == 0 or (index + 1) % period != 0 for index in range(layers)]
     if len(pattern) != layers:
         raise own.invalid(WINDOW_PATTERN, f"a list of {layers} entries, one for each layer")

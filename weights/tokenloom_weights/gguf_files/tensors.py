@@ -7,24 +7,28 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.blocks import Blocks, stacked
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, WeightFormat
-from tokenloom_weights.families.family import GgufForm, with_attention
+from tokenloom_weights.families.family import GgufForm, renamed, unused_names, with_attention
 from tokenloom_weights.gguf_files.header import BLOCK_TYPES, Header, Stored, shown
 from tokenloom_weights.gguf_files.rare_types import WidenedType
 from tokenloom_weights.gguf_files.tensor_types import FLOAT_TYPES, Array
-from tokenloom_weights.spec import CheckpointError, ModelSpec, Part
+from tokenloom_weights.spec import AttentionSpec, CheckpointError, ModelSpec, Part, Rotary
 
 ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling: by how much each rotary pair slows down
 MISMATCH = "The tensors don't fit the file's settings: download it again, or choose another."
+STILL = 1e29  # a pair with so large a divisor isn't turned at all
+# Small matrices that a quantiser leaves in F32. They are rounded to the dtype of the rest, and don't set it.
+LEFT_WIDE = (".ffn_gate_inp.weight", ".inp_gate.weight", ".proj.weight")
+FUSED = {".attn_q.": ".attn_qkv.", ".ffn_gate_exps.": ".ffn_gate_up_exps."}  # by the first of their parts
 SLAB_WEIGHTS = 2**20  # turned into floats at a time
 
 log = logging.getLogger("tokenloom.weights")
@@ -34,13 +38,22 @@ log = logging.getLogger("tokenloom.weights")
 class Source:
     tensor: Stored
     paired_heads: int = 0  # if each rotary pair's two outputs lie side by side, the number of heads
+    experts: int = 0  # whose rows it has, one expert's after another's
+    part: slice = field(
+        default_factory=lambda: slice(None)
+    )  # of each one's rows, if it is fused from several
+
+    @property
+    def outputs(self) -> int:
+        copies = self.experts or 1
+        return copies * len(range(self.tensor.shape[bool(self.experts)])[self.part])
 
     @property
     def format(self) -> WeightFormat:
         return FLOAT if self.tensor.type in FLOAT_TYPES else BLOCK_TYPES[self.tensor.type].format
 
     def rows(self) -> Array:
-        """[outputs, bytes], in a mapping of its own, so that its pages leave the process when it does."""
+        """[experts, outputs, bytes], in a mapping of its own, so that its pages leave when it does."""
         tensor = self.tensor
         try:
             data = np.asarray(np.memmap(tensor.path, np.uint8, "c", tensor.start, tensor.size))
@@ -48,17 +61,18 @@ class Source:
             raise CheckpointError(
                 f"{tensor.path} changed while it was being loaded ({error}). Start again once it is complete."
             ) from error
-        rows = data.reshape(tensor.shape[0], -1)
+        rows = data.reshape(self.experts or 1, tensor.shape[bool(self.experts)], -1)[:, self.part]
         if not self.paired_heads:
             return rows
         # Our heads have the first of every pair, and then the second of every pair.
-        return rows.reshape(self.paired_heads, -1, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+        return rows.reshape(self.paired_heads, -1, 2, rows.shape[2]).swapaxes(1, 2).reshape(rows.shape)
 
     def floats(self) -> Tensor:
-        rows, tensor = self.rows(), self.tensor
+        rows, tensor = joined([self.rows()]), self.tensor
+        shape = (self.outputs, *tensor.shape[1 + bool(self.experts) :])
         if tensor.type in FLOAT_TYPES:
-            return torch.from_numpy(rows).view(FLOAT_TYPES[tensor.type]).reshape(tensor.shape)
-        weights, step = torch.empty(tensor.shape), max(1, SLAB_WEIGHTS // tensor.shape[1])
+            return torch.from_numpy(rows).view(FLOAT_TYPES[tensor.type]).reshape(shape)
+        weights, step = torch.empty(shape), max(1, SLAB_WEIGHTS // shape[1])
         for start in range(0, len(rows), step):
             weights[start : start + step] = (
                 BLOCK_TYPES[tensor.type].blocks(rows[start : start + step]).weights()
@@ -80,70 +94,83 @@ class GgufRecipe:
         for format, neighbours in groupby(self.sources, lambda source: source.format):
             sources = tuple(neighbours)
             read = partial(read_floats, sources) if format is FLOAT else partial(read_blocks, sources)
-            parts.append(Part(format, sum(source.tensor.shape[0] for source in sources), read))
+            parts.append(Part(format, sum(source.outputs for source in sources), read))
         return parts
 
 
+def joined(parts: Sequence[Array]) -> Array:
+    """[outputs, bytes]: the first expert's rows of every part, and then the second's."""
+    rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    return rows.reshape(-1, rows.shape[2])
+
+
+def joined_tensors(parts: Sequence[Tensor], experts: int) -> Tensor:
+    """The same, for parts that have their experts' rows end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([part.unflatten(0, (experts or 1, -1)) for part in parts], dim=1).flatten(0, 1)
+
+
 def read_floats(sources: Sequence[Source]) -> Tensor:
-    return sources[0].floats() if len(sources) == 1 else torch.cat([source.floats() for source in sources])
+    return joined_tensors([source.floats() for source in sources], sources[0].experts)
 
 
 def read_blocks(sources: Sequence[Source]) -> Blocks:
     """Tensors of one type are joined as bytes, which is much faster than field by field."""
-    runs = []
-    for kind, neighbours in groupby(sources, lambda source: source.tensor.type):
-        rows = [source.rows() for source in neighbours]
-        runs.append(BLOCK_TYPES[kind].blocks(rows[0] if len(rows) == 1 else np.concatenate(rows)))
-    return stacked(runs)
+    runs = [
+        BLOCK_TYPES[kind].blocks(joined([source.rows() for source in neighbours]))
+        for kind, neighbours in groupby(sources, lambda source: source.tensor.type)
+    ]
+    format, experts = runs[0].format, sources[0].experts
+    fields = {name: joined_tensors([run.fields[name] for run in runs], experts) for name in format.fields}
+    return Blocks(format, fields)
 
 
 def match_tensors(header: Header, form: GgufForm, spec: ModelSpec) -> dict[str, GgufRecipe]:
-    left, origin, modules = dict(header.tensors), header.metadata.origin, spec.modules()
+    stored, origin, modules = renamed(header.tensors, form.renames), header.metadata.origin, spec.modules()
+    left = stored.keys() - unused_names(spec, form.sources)
 
-    def take(name: str, shape: tuple[int, ...]) -> Stored:
-        if name not in left:
+    def take(name: str, rows: int, inputs: tuple[int, ...] = (), experts: int = 0) -> Source:
+        if name not in stored:
             raise CheckpointError(f"{origin} has no tensor {name}. {MISMATCH}")
-        tensor = left.pop(name)
+        tensor, shape = stored[name], (experts, rows, *inputs) if experts else (rows, *inputs)
         if tensor.shape != shape:
             raise CheckpointError(
                 f"{origin} stores {name} with shape {list(tensor.shape)}, not {list(shape)}. {MISMATCH}"
             )
-        if len(shape) == 1 and tensor.type not in FLOAT_TYPES:
+        if not inputs and tensor.type not in FLOAT_TYPES:
             raise CheckpointError(
                 f"{origin} stores the vector {name} as {tensor.type}, not floats. {MISMATCH}"
             )
-        return tensor
+        left.discard(name)
+        return Source(tensor, experts=experts)
 
     recipes = {}
     for name, shape in spec.tensor_shapes().items():
-        names, module = form.sources(name), name.rpartition(".")[0]
-        outputs = modules[module].outputs if len(names) > 1 else shape[:1]
-        if (joined := names[0].replace(".attn_q.", ".attn_qkv.")) != names[0] and joined in left:
-            left |= cut(take(joined, shape), dict(zip(names, outputs, strict=True)))
-        sources = [Source(take(each, (rows, *shape[1:]))) for each, rows in zip(names, outputs, strict=True)]
-        if form.paired_rotary and module.endswith(".qkv"):
-            attention = spec.layers[int(module.split(".")[1])].mixer
+        names, module_name = form.sources(name), name.rpartition(".")[0]
+        module, inputs = modules[module_name], shape[1:]
+        outputs = module.outputs if len(names) > 1 else (sum(module.outputs),)
+        fused = next((names[0].replace(*each) for each in FUSED.items() if each[0] in names[0]), "")
+        if fused in stored:
+            whole, edges = take(fused, sum(outputs), inputs, module.experts), accumulate(outputs, initial=0)
+            sources = [replace(whole, part=slice(*each)) for each in pairwise(edges)]
+        else:
+            sources = [take(*each, inputs, module.experts) for each in zip(names, outputs, strict=True)]
+        if form.paired_rotary and module_name.endswith(".qkv"):
+            attention = spec.layers[int(module_name.split(".")[1])].mixer
             sources[0] = replace(sources[0], paired_heads=attention.heads)
             sources[1] = replace(sources[1], paired_heads=attention.kv_heads)
         recipes[name] = GgufRecipe(tuple(sources))
     if ROPE_DIVISORS in left and not spec.learned_positions:
-        take(ROPE_DIVISORS, (spec.layers[0].mixer.head_size // 2,))
+        take(ROPE_DIVISORS, spec.layers[-1].mixer.head_size // 2)
     if left:
         others = f" and {len(left) - 1} more" if len(left) > 1 else ""
-        raise CheckpointError(f"{origin} has an unexpected tensor, {shown(min(left))}{others}. {MISMATCH}")
+        first = min(stored[name].name for name in left)
+        raise CheckpointError(f"{origin} has an unexpected tensor, {shown(first)}{others}. {MISMATCH}")
     return recipes
 
 
-def cut(joined: Stored, outputs: dict[str, int]) -> dict[str, Stored]:
-    """Some files join the queries, keys and values. This gives them as if they were stored apart."""
-    parts, start, row_bytes = {}, joined.start, joined.size // joined.shape[0]
-    for name, rows in outputs.items():
-        parts[name] = replace(joined, shape=(rows, *joined.shape[1:]), start=start, size=rows * row_bytes)
-        start += rows * row_bytes
-    return parts
-
-
-def with_rope_divisors(spec: ModelSpec, header: Header) -> ModelSpec:
+def with_rope_divisors(spec: ModelSpec, form: GgufForm, header: Header) -> ModelSpec:
     if ROPE_DIVISORS not in header.tensors:
         return spec
     divisors = Source(header.tensors[ROPE_DIVISORS]).floats().float()
@@ -151,16 +178,20 @@ def with_rope_divisors(spec: ModelSpec, header: Header) -> ModelSpec:
         raise CheckpointError(
             f"{header.metadata.origin} has a {ROPE_DIVISORS} that isn't positive. {MISMATCH}"
         )
-    rotaries = [
-        rotary and replace(rotary, frequencies=tuple((torch.tensor(rotary.frequencies) / divisors).tolist()))
-        for rotary in (layer.mixer.rotary for layer in spec.layers)
-    ]
-    return with_attention(spec, rotary=rotaries)
+
+    def slowed(mixer: AttentionSpec) -> Rotary | None:
+        if mixer.rotary is None or (mixer.window and not form.divides_windows):
+            return mixer.rotary
+        frequencies = torch.tensor(mixer.rotary.frequencies) / divisors * (divisors < STILL)
+        return replace(mixer.rotary, frequencies=tuple(frequencies.tolist()))
+
+    return with_attention(spec, rotary=[slowed(layer.mixer) for layer in spec.layers])
 
 
 def float_dtype(tensors: Iterable[Stored]) -> torch.dtype:
     """The narrowest that holds the matrices that are in floats."""
-    types = {tensor.type for tensor in tensors if len(tensor.shape) == 2 and tensor.type in FLOAT_TYPES}
+    matrices = [each for each in tensors if len(each.shape) > 1 and each.name.endswith(".weight")]
+    types = {each.type for each in matrices if not each.name.endswith(LEFT_WIDE)} & FLOAT_TYPES.keys()
     return torch.float32 if len(types) > 1 else FLOAT_TYPES[min(types, default="F16")]
 
 

@@ -30,7 +30,7 @@ END_TEXTS = {
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
-    *("<EOT>", "\u2581<EOT>", "[EOT]"),
+    *("<EOT>", "\u2581<EOT>", "[EOT]", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
     *(
         "<|fim_pad|>",
         "<fim_pad>",
@@ -89,4 +89,7 @@ class TokenList:
     def end_tokens(self) -> frozenset[int]:
         added = (index for index, kind in enumerate(self.kinds) if kind in ADDED)
         by_text = {index for index in added if self.texts[index] in END_TEXTS}
+        if any(self.texts[index] == "<|return|>" for index in by_text):
+            # gpt-oss ends each part of a reply with this, its reasoning too, and then goes on.
+            by_text = {index for index in by_text if self.texts[index] != "<|end|>"}
         return frozenset(by_text | {self.roles[role] for role in END_ROLES if role in self.roles})

@@ -1,8 +1,9 @@
 """Rebuilds tokenizer.json from a GGUF file's list of tokens.
 
-There are two kinds. Byte-level BPE comes with its merges and the name of its splitting patterns.
-SentencePiece comes with a score for each token, from which its merges follow. For each, the library writes
-out an empty tokenizer, and the long lists are then put into that text, which spares building it twice.
+There are three kinds. Byte-level BPE comes with its merges and the name of its splitting patterns.
+SentencePiece comes with a score for each token, from which its merges follow. Gemma 4 spells its tokens as
+SentencePiece does, and lists its merges. For each, the library writes out an empty tokenizer, and the long
+lists are then put into that text, which spares building it twice.
 """
 
 import json
@@ -26,10 +27,10 @@ class Outline(NamedTuple):
 
 
 def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]:
-    outline_of = {"gpt2": byte_level, "llama": sentence_piece}.get(metadata.get(MODEL, str))
+    outline_of = {"gpt2": byte_level, "llama": sentence_piece, "gemma4": gemma}.get(metadata.get(MODEL, str))
     if outline_of is None:
         raise metadata.unsupported(
-            MODEL, "Choose a file with a gpt2 (BPE) or llama (SentencePiece) tokenizer."
+            MODEL, "Choose a file with a gpt2 (BPE), llama (SentencePiece) or gemma4 tokenizer."
         )
     tokens = TokenList.read(metadata, vocab_size)
     # Added tokens at the end take the next free ids, and stay out of the vocabulary as in the original.
@@ -65,27 +66,37 @@ def byte_level(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     empty.pre_tokenizer, empty.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
+    return Outline(empty, listed_merges(metadata, vocabulary), splitting.adds_start)
 
+
+def listed_merges(metadata: Settings, vocabulary: dict[str, int]) -> list[str]:
     def gives_a_token(merge: str) -> bool:
         left, space, right = merge.partition(" ")
         known = left in vocabulary and right in vocabulary and left + right in vocabulary
         return known and bool(space) and " " not in right
 
     # Files may list merges that give no token, and the library would refuse those.
-    merges = list(filter(gives_a_token, list_of(metadata, "tokenizer.ggml.merges", str)))
-    return Outline(empty, merges, splitting.adds_start)
+    return list(filter(gives_a_token, list_of(metadata, "tokenizer.ggml.merges", str)))
 
 
-def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+def with_spelt_spaces(scheme: str) -> Tokenizer:
+    """`scheme` says whether a space is added before a text."""
     empty = Tokenizer(models.BPE(byte_fallback=True))
-    # The file doesn't say what follows a control token. Llama 2 was trained with a space added there, and
-    # Mistral's templates write that space themselves. Adding one only where there is none suits both.
-    scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"
     empty.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     empty.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     )
+    return empty
 
+
+def gemma(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+    return Outline(with_spelt_spaces("never"), listed_merges(metadata, vocabulary), adds_start=True)
+
+
+def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+    # The file doesn't say what follows a control token. Llama 2 was trained with a space added there, and
+    # Mistral's templates write that space themselves. Adding one only where there is none suits both.
+    scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"
     scores = list_of(metadata, "tokenizer.ggml.scores", float, int, length=len(tokens.texts))
     pieces = {
         text: scores[index]
@@ -104,4 +115,4 @@ def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, 
         for cut in range(1, len(text))
         if text[:cut] in pieces and text[cut:] in pieces
     )
-    return Outline(empty, [merge for *_, merge in ranked], adds_start=True)
+    return Outline(with_spelt_spaces(scheme), [merge for *_, merge in ranked], adds_start=True)

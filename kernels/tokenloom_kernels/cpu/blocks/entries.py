@@ -1,19 +1,14 @@
-"""The instructions for block formats. They are compiled apart from the rest, when a model needs them.
-
-Each starts with the address of its own kernel, which `program.py` calls with the instruction's words, its
-rows, a task's number and the thread's scratch memory.
-"""
+"""The instructions for block formats. They are compiled apart from the rest: see `apart.py`."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import cfunc
 from torch import Tensor
 
 from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.cpu.apart import SOURCES, compile_apart
 from tokenloom_kernels.cpu.assembler import Assembler
 from tokenloom_kernels.cpu.blocks.activations import round_row, row_words
 from tokenloom_kernels.cpu.blocks.expanding import expand_scales, expansion, pick_row
@@ -22,13 +17,13 @@ from tokenloom_kernels.cpu.blocks.recipe import CHUNK, Recipe, recipe_for
 from tokenloom_kernels.cpu.instruction import Bytes, Floats, Ints, Words, decode, encode
 from tokenloom_kernels.cpu.matmul import PANEL
 from tokenloom_kernels.cpu.memory import Pointer, named_for
-from tokenloom_kernels.cpu.program import APART_SIGNATURE, TASK_ROWS, sources_digest
+from tokenloom_kernels.cpu.program import BY_ROWS, TASK_ROWS
 from tokenloom_kernels.operands import Matrix
 
 
 class RoundRows(NamedTuple):
     kernel: int
-    spans: int  # none: its tasks are rows
+    spans: int
     x: Floats
     x_stride: int
     inputs: int
@@ -39,7 +34,7 @@ class RoundRows(NamedTuple):
 
 class BlockEmbed(NamedTuple):
     kernel: int
-    spans: int  # none
+    spans: int
     table: Bytes
     inputs: int
     ids: Ints
@@ -48,10 +43,6 @@ class BlockEmbed(NamedTuple):
     recipe: Words
 
 
-compile_apart = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
-SOURCES = sources_digest(*Path(__file__).parent.glob("*.py"))
-# Numba keys its cache on a closure's values. So `sources` is in each closure, as in `program.py`, and the
-# kernels, which differ in every process, stay out.
 linear_unsigned, linear_signed = linear_for(signed=False), linear_for(signed=True)
 expand_unsigned, expand_signed = expansion(signed=False), expansion(signed=True)
 
@@ -113,28 +104,38 @@ def recipe_words(format: BlockFormat) -> Tensor:
 def embed(table: Matrix, ids: Tensor, out: Tensor) -> BlockEmbed:
     assert isinstance(table.format, BlockFormat)
     kernel, recipe = embedding_kernel(recipe_for(table.format).signed).address, recipe_words(table.format)
-    return BlockEmbed(kernel, 0, table.data, table.inputs, ids, out, out.stride(0), recipe)
+    return BlockEmbed(kernel, BY_ROWS, table.data, table.inputs, ids, out, out.stride(0), recipe)
 
 
-def multiply(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
+def prepare(assembler: Assembler, x: Tensor, matrix: Matrix) -> Tensor:
     assert isinstance(matrix.format, BlockFormat)
     recipe, words = recipe_for(matrix.format), recipe_words(matrix.format)
     rounded = assembler.output(x, row_words(matrix.inputs, recipe.group))
     kernel, stride = rounding_kernel().address, rounded.stride(0)
-    assembler.issue(RoundRows(kernel, 0, x, x.stride(0), matrix.inputs, rounded, stride, words), rounded)
-    out, edges = assembler.output(x, matrix.outputs), span_edges(len(matrix.data), assembler.team.threads)
-    arguments = BlockLinear(
-        kernel=product_kernel(recipe.signed).address,
+    arguments = RoundRows(kernel, BY_ROWS, x, x.stride(0), matrix.inputs, rounded, stride, words)
+    return assembler.issue(arguments, rounded)
+
+
+def product(x: Tensor, matrix: Matrix, out: Tensor, threads: int, by_panels: bool) -> BlockLinear:
+    assert isinstance(matrix.format, BlockFormat)
+    return block_linear(product_kernel(recipe_for(matrix.format).signed), x, matrix, out, threads, by_panels)
+
+
+def block_linear(
+    kernel: Any, x: Tensor, matrix: Matrix, out: Tensor, threads: int, by_panels: bool
+) -> BlockLinear:
+    edges = range(len(matrix.data) + 1) if by_panels else span_edges(len(matrix.data), threads)
+    return BlockLinear(
+        kernel=kernel.address,
         spans=len(edges) - 1,
         span_edges=torch.tensor(edges, dtype=torch.int32),
-        x=rounded,
-        x_stride=stride,
+        x=x,
+        x_stride=x.stride(0),
         weights=matrix.data,
         inputs=matrix.inputs,
         bias=matrix.bias,
         out=out,
         out_stride=out.stride(0),
-        threads=assembler.team.threads,
-        recipe=words,
+        threads=threads,
+        recipe=recipe_words(matrix.format),
     )
-    return assembler.issue(arguments, out)

@@ -12,7 +12,6 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom_kernels.block_formats import PLAIN_BLOCK
-from tokenloom_kernels.cpu.attention import ZEROS
 from tokenloom_kernels.cpu.blocks.codes import read_quad
 from tokenloom_kernels.cpu.blocks.recipe import (
     CHUNK,
@@ -25,6 +24,7 @@ from tokenloom_kernels.cpu.blocks.recipe import (
 )
 from tokenloom_kernels.cpu.matmul import PANEL, TASK_ROWS
 from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, kernel, named_for, pointer, prefetch
+from tokenloom_kernels.cpu.scratch import FREE
 from tokenloom_kernels.cpu.tile import store_tile
 from tokenloom_kernels.cpu.vector import LANES, Vector, fma, load, load_bytes, power_of_two, store
 
@@ -33,7 +33,7 @@ LEVELS = 0  # [quads, PANEL]
 SCALES = LEVELS + CHUNK // 4 * PANEL  # [groups, PANEL]
 OFFSETS = SCALES + CHUNK // FINE_GROUP * PANEL  # [groups, PANEL]
 TOTALS = OFFSETS + CHUNK // FINE_GROUP * PANEL  # [rows, PANEL]: the product so far
-assert TOTALS + TASK_ROWS * PANEL <= ZEROS  # attention sizes that memory, and keeps its end at zero
+assert TOTALS + TASK_ROWS * PANEL <= FREE
 
 LANES_A_LINE = CACHE_LINE // 4
 
