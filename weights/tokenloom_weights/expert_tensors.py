@@ -30,9 +30,9 @@ class FloatExperts:
         if len(self.parts[0].shape) == 2 and not self.turns:
             return torch.cat([part.read() for part in self.parts])
         stack = self.parts[0].read()
-        return (
-            (in_order(stack.movedim(-1, 1), self.turns) if self.turns else stack).flatten(0, 1).contiguous()
-        )
+        if self.turns:
+            stack = in_order(stack.movedim(-1, 1), self.turns)
+        return stack.flatten(0, 1).contiguous()
 
     def rounded_parts(self) -> tuple[()]:
         return ()

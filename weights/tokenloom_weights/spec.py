@@ -23,7 +23,7 @@ class CheckpointError(Exception):
 
 
 class Module(NamedTuple):
-    """A matrix, or a vector such as a norm's. Its tensors are called NAME.weight and, if it has one, NAME.bias."""
+    """A matrix, or a vector such as a norm's. Its tensors are NAME.weight and, if it has one, NAME.bias."""
 
     outputs: tuple[int, ...]  # one count for each part: several matrices may be joined to make one
     inputs: int | None = None  # None for a vector

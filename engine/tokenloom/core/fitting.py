@@ -32,12 +32,12 @@ def check_weights_fit(target: Weights, dtype: torch.dtype, sizes: list[int], fre
     draft = needed - sizes[0]
     others = {name: size + draft for name, size in other_formats(target, dtype)}
     if fitting := next((name for name, size in others.items() if size < HEADROOM * free), None):
-        cure = (
-            f"With {fitting} they would fit, in about {gigabytes(others[fitting])}. Or close other programs."
-        )
+        size = gigabytes(others[fitting])
+        cure = f"With {fitting} they would fit, in about {size}. Or close other programs."
     else:
+        size = gigabytes(min(others.values()))
         cure = (
-            f"No format would leave room to run it: the smallest takes about {gigabytes(min(others.values()))}. "
+            f"No format would leave room to run it: the smallest takes about {size}. "
             "Choose a smaller model, or close other programs."
         )
     raise LoadError(

@@ -36,14 +36,12 @@ def load_decoder(weights: Weights, kernels: Kernels, context: int, formats: Form
     """`context` is the most positions that it will be asked for. `formats` says which matrices to round."""
     spec = weights.spec
     read = WeightReader(weights, kernels, formats, context, spec.modules())
-    table = read.embedding()
+    table, gain = read.embedding(), spec.embedding_gain
     head = table if spec.tied_head else read.matrix("head")
     return Decoder(
         spec=spec,
         kernels=kernels,
-        embedding=Embedding(table)
-        if spec.embedding_gain == 1
-        else ScaledEmbedding(table, spec.embedding_gain),
+        embedding=Embedding(table) if gain == 1 else ScaledEmbedding(table, gain),
         head=Head(head) if spec.logit_cap is None else CappedHead(head, spec.logit_cap),
         positions=read.matrix("positions") if spec.learned_positions else None,
         layers=tuple(

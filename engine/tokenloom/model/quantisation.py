@@ -52,6 +52,11 @@ QUANTIZE: dict[str, Callable[[Weights], Wanted]] = {
 }
 
 
+def rounds_anything(weights: Weights, quantize: str) -> bool:
+    """Whether the option finds a matrix that the file has not rounded already."""
+    return any(not weights.rounded_parts(name) for name in QUANTIZE[quantize](weights))
+
+
 def has_outliers(gains: Tensor) -> bool:
     return bool(gains.abs().max() > OUTLIER * gains.abs().median())
 

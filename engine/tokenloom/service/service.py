@@ -20,6 +20,7 @@ from tokenloom.core.view import EngineView
 from tokenloom.devices.choice import DTYPES, choose_device, choose_dtype, describe_device, open_kernels
 from tokenloom.devices.memory import return_freed_memory
 from tokenloom.errors import LoadError
+from tokenloom.model.quantisation import rounds_anything
 from tokenloom.options import Options
 from tokenloom.service.embedder import Embedder, passes
 from tokenloom.service.jobs import JobBuilder
@@ -41,7 +42,8 @@ class Service:
         try:
             device = choose_device(options)
             checkpoint = open_checkpoint(model)
-            if checkpoint.block_types and options.quantize != "none":
+            asked_to_round = checkpoint.block_types and options.quantize != "none"
+            if asked_to_round and not rounds_anything(checkpoint, options.quantize):
                 log.warning(
                     "WARNING: %s is rounded already, and --quantize won't round it again.", checkpoint.name
                 )
@@ -106,7 +108,7 @@ def describe(
     """The table that `tokenloom serve` starts with."""
     kernels, pool, disk = engine.runner.kernels, engine.runner.pool.blocks, engine.scheduler.cache.disk
     dtype = next(name for name, dtype in DTYPES.items() if dtype == kernels.dtype)
-    rounded = target.block_types or (() if options.quantize == "none" else (options.quantize,))
+    rounded = target.block_types + (options.quantize,) * rounds_anything(target, options.quantize)
     listed = " and ".join(filter(None, [", ".join(rounded[:-1]), *rounded[-1:]]))
     quantised = f", {listed} weights" if rounded else ""
     drafters = f"lookup, {draft.name}" if draft else "lookup"

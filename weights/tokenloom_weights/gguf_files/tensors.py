@@ -39,9 +39,8 @@ class Source:
     tensor: Stored
     paired_heads: int = 0  # if each rotary pair's two outputs lie side by side, the number of heads
     experts: int = 0  # whose rows it has, one expert's after another's
-    part: slice = field(
-        default_factory=lambda: slice(None)
-    )  # of each one's rows, if it is fused from several
+    # Which of each one's rows these are, if the tensor is fused from several.
+    part: slice = field(default_factory=lambda: slice(None))
 
     @property
     def outputs(self) -> int:
