@@ -11,17 +11,18 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
-from transformers import AutoModelForCausalLM
 
-from tiny_models import CHATML, save_tiny
+from gguf_families import ARCHITECTURES, PAIRED_ROTARY, own_settings, own_tensors
+from tiny_models import CHATML, reference_model, save_tiny
 
 # As in a Q4_K_M file, a fused matrix has parts of different types. "" stands for every other matrix.
 MIXED = {"attn_v": "Q6_K", "attn_output": "Q5_0", "ffn_down": "Q8_0", "token_embd": "Q6_K", "": "Q4_K"}
+MIXED |= {"ffn_gate_exps": "IQ4_XS", "ffn_down_exps": "Q8_0"}
 
 
-def tiny_gguf(folder, types=MIXED, name="llama"):
+def tiny_gguf(folder, types=MIXED, name="llama", **config):
     """The path of a new file, 256 wide. `types` is one type's name, or one for each kind of matrix."""
-    source = save_tiny(name, folder / "source", hidden_size=256, intermediate_size=512)
+    source = save_tiny(name, folder / "source", **{"hidden_size": 256, "intermediate_size": 512, **config})
     return twin_of(source).write(folder / "tiny.gguf", types)
 
 
@@ -39,7 +40,8 @@ def rounded(name, array, kind):
     try:
         return gguf.quantize(array, kind)
     except NotImplementedError:
-        return random_rows(kind, *array.shape, zlib.crc32(name.encode()), limit=2 * np.abs(array).max())
+        shape, seed = array.reshape(-1, array.shape[-1]).shape, zlib.crc32(name.encode())
+        return random_rows(kind, *shape, seed, limit=2 * np.abs(array).max()).reshape(*array.shape[:-1], -1)
 
 
 @dataclass
@@ -63,8 +65,8 @@ class Twin:
             writer.add_key_value(key, value, GGUFValueType.get_type(value))
         writer.data_alignment = self.metadata.get("general.alignment", writer.data_alignment)
         for name, array in self.tensors.items():
-            chosen = types.get(name.split(".")[-2], types[""]) if array.ndim == 2 else "F32"
-            kind = GGMLQuantizationType[chosen]
+            is_matrix = array.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
+            kind = GGMLQuantizationType[types.get(name.split(".")[-2], types[""]) if is_matrix else "F32"]
             writer.add_tensor(name, rounded(name, array, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -74,19 +76,27 @@ class Twin:
 
 
 def twin_of(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder).float()
-    config = model.config
-    architecture = {"mistral": "llama"}.get(config.model_type, config.model_type)
-    twin = Twin(architecture).set(settings_of(config) | tokenizer_of(folder, config))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # a tied head isn't among them
-        array = parameter.detach().numpy()
-        if architecture in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
+    model = reference_model(folder)
+    config = model.config.get_text_config()
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    settings = settings_of(config) | own_settings(architecture, config.to_dict())
+    twin = Twin(architecture).set(settings | tokenizer_of(folder, config))
+    known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
+    for name, tensor in model.state_dict().items():
+        name, array = name.replace(".language_model", ""), tensor.numpy()
+        if "vision" in name or (name == "lm_head.weight" and config.tie_word_embeddings):
+            continue
+        if architecture in PAIRED_ROTARY and ("q_proj" in name or "k_proj" in name):
             size = model.model.layers[0].self_attn.head_dim
             array = array[np.arange(len(array)).reshape(-1, 2, size // 2).swapaxes(1, 2).flatten()]
-        array = np.ascontiguousarray(array.T if ".c_" in name else array)
-        twin.tensors[names.get_name(name, [".weight", ".bias"])] = array
-    if architecture != "gpt2" and config.rope_parameters["rope_type"] == "llama3":
+        usual = {names.get_name(name, [".weight", ".bias"]): array.T if ".c_" in name else array}
+        for stored, part in (own_tensors(architecture, name, array) or usual).items():
+            twin.tensors[stored] = np.ascontiguousarray(part)
+    if architecture == "gemma4":  # a quarter of the pairs turn
+        pairs = settings[".attention.key_length"] // 2
+        twin.tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, np.float32(1e30))
+    elif architecture != "gpt2" and config.rope_parameters["rope_type"] == "llama3":
         scaled = model.model.rotary_emb.inv_freq.numpy()
         plain = config.rope_parameters["rope_theta"] ** -np.linspace(0, 1, len(scaled), endpoint=False)
         twin.tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
@@ -105,18 +115,18 @@ def settings_of(config):
             ".feed_forward_length": config.n_inner or 4 * config.n_embd,
             ".attention.layer_norm_epsilon": config.layer_norm_epsilon,
         }
-    rope, kinds = config.rope_parameters, getattr(config, "layer_types", None)
-    if rope["rope_type"] in ("linear", "yarn"):
+    values, rope, kinds = config.to_dict(), config.rope_parameters, getattr(config, "layer_types", None)
+    if rope.get("rope_type") in ("linear", "yarn"):
         settings[".rope.scaling.type"], settings[".rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         settings[".rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     return settings | {
         ".feed_forward_length": config.intermediate_size,
-        ".attention.head_count_kv": config.num_key_value_heads,
-        ".attention.key_length": getattr(config, "head_dim", None),
+        ".attention.head_count_kv": values["num_key_value_heads"],
+        ".attention.key_length": values.get("head_dim"),
         ".attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        ".attention.sliding_window": getattr(config, "sliding_window", None),
+        ".attention.sliding_window": values.get("sliding_window"),
         ".attention.sliding_window_pattern": kinds and [kind == "sliding_attention" for kind in kinds],
-        ".rope.freq_base": rope["rope_theta"],
+        ".rope.freq_base": rope.get("rope_theta"),
     }
 
 

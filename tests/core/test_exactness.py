@@ -17,6 +17,12 @@ MODELS = {
     "gpt2": ("gpt2", torch.float32),
     "smollm3": ("smollm3", torch.bfloat16),
     "windowed": ("qwen3-yarn", torch.bfloat16),
+    "experts": ("granitemoe-shared", torch.float32),
+    "experts-int8": ("qwen3-moe", torch.bfloat16),
+    "experts-gguf": ("granitemoe", torch.float16),
+    "gpt-oss": ("gpt-oss-mxfp4", torch.bfloat16),
+    "gemma": ("gemma4-small", torch.bfloat16),
+    "gemma-int4": ("gemma4-experts", torch.bfloat16),
 }
 LENGTHS = (90, 1, 33, 64, 120)
 
@@ -34,9 +40,10 @@ def requests():
 )
 def engine_with(request, tiny, tmp_path_factory):
     model, dtype = MODELS[request.param]
-    if request.param == "gguf":
+    form = request.param.rpartition("-")[2]
+    if form == "gguf":
         return partial(new_engine, tiny_gguf(tmp_path_factory.mktemp("gguf"), name=model), dtype)
-    quantize = request.param if request.param in ("int8", "int4") else "none"
+    quantize = form if form in ("int8", "int4") else "none"
     return partial(new_engine, model if model == SMOL else tiny(model), dtype, quantize=quantize)
 
 

@@ -1,9 +1,15 @@
+import re
+
 import pytest
+import torch
 
 from tokenloom import LoadError
-from tokenloom.core.sizing import check_weights_fit, choose_sizes
+from tokenloom.core.fitting import check_weights_fit
+from tokenloom.core.sizing import choose_sizes, default_step_tokens
+from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.options import Options
 from tokenloom_weights.checkpoint import open_checkpoint
+from tokenloom_weights.synthetic import RandomWeights, spec_of
 
 BLOCK_BYTES = 1_000_000
 
@@ -43,6 +49,37 @@ def test_what_cannot_work_is_refused_with_its_cure(sizes, spare, options, words)
         sizes(spare, **options)
 
 
-def test_weights_that_do_not_fit_are_refused_before_they_are_read():
-    with pytest.raises(LoadError, match=r"need 16.00 GB of memory, and 8.00 GB is free"):
-        check_weights_fit(16 * 10**9, 8 * 10**9, cuda=False)
+@pytest.mark.parametrize(
+    ("model", "on_cpu", "on_cuda"),
+    [("llama-8b", 96, 2048), ("gpt-oss-20b", 384, 2048), ("qwen3-30b-a3b", 768, 2048)],
+)
+def test_the_step_budget_grows_with_the_share_of_experts_that_a_token_passes_over(model, on_cpu, on_cuda):
+    assert [default_step_tokens(spec_of(model), cuda) for cuda in (False, True)] == [on_cpu, on_cuda]
+
+
+def refusal(model, free, dtype=torch.bfloat16, draft=()):
+    weights = RandomWeights(spec_of(model), torch.device("cpu"))
+    size = weight_bytes(weights.spec, choose_formats(weights), dtype)
+    with pytest.raises(LoadError) as caught:
+        check_weights_fit(weights, dtype, [size, *draft], int(free * 1e9), cuda=False)
+    return str(caught.value)
+
+
+def test_weights_that_do_not_fit_are_refused_with_how_much_is_missing():
+    assert "need 16.06 GB of memory, which is 6.06 GB more than the 10.00 GB" in refusal("llama-8b", 10)
+
+
+@pytest.mark.parametrize(
+    ("model", "free", "more", "cure"),
+    [
+        ("llama-8b", 20, {"dtype": torch.float32}, "With --dtype bf16 they would fit, in about 16.06 GB"),
+        ("llama-8b", 10, {}, "With --quantize int8 they would fit"),
+        ("llama-8b", 10, {"draft": [2 * 10**9]}, "With --quantize int4 they .* draft's share is 2.00 GB"),
+        ("qwen3-30b-a3b", 24, {}, "With --quantize int4 they would fit"),
+        ("qwen3-30b-a3b", 18.5, {}, "With a GGUF file in IQ4_XS they would fit"),
+        ("qwen3-30b-a3b", 16, {}, "No format would .* Choose a smaller model"),
+        ("gpt-oss-20b", 13.6, {}, "With --quantize int8 they would fit"),  # which rounds all but its experts
+    ],
+)
+def test_the_refusal_names_the_most_precise_format_that_would_fit(model, free, more, cure):
+    assert re.search(cure, refusal(model, free, **more))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.payoff import (
+from tokenloom_weights.synthetic import spec_of
     MARGIN,
     OVERDRAFT,
     Candidate,
@@ -88,6 +89,17 @@ def test_guesses_that_only_seem_cheap_are_found_out_by_steps_without_them():
 
 def test_guesses_that_are_cheap_are_seldom_left_out():
     assert guesses_in_steps(Costs(64), 200, 0.9, true_seconds=lambda rows: 1).count(0) < 20
+
+
+def test_a_guess_that_would_wake_more_experts_must_be_likelier():
+    def guesses(reading, chance):
+        costs = Costs(64, reading)
+        costs.record(1, 1.0)
+        return select_guesses({1: offer(chance)}, 1, costs, 0).counts.total()
+
+    experts = spec_of("qwen3-30b-a3b").layers[0].experts
+    assert [guesses(lambda rows: 1, 0.5), guesses(experts.awake, 0.5)] == [1, 0]
+    assert guesses(lambda rows: 0.06 + experts.awake(rows), 0.9) == 1
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed_unless_a_number_was_fixed():

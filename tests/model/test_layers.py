@@ -61,12 +61,14 @@ def test_the_lens_shows_each_layers_own_heads(mixed):
 def test_a_new_kind_of_mlp_needs_only_a_spec_a_loader_and_a_line_in_the_table(monkeypatch):
     @dataclass(frozen=True)
     class OneMatrixSpec:
+        parts = ()
+
         def modules(self, hidden):
             return {"only": Module((hidden,), hidden)}
 
     def load(spec, read):
         matrix = read.matrix("only")
-        return lambda ops, x: ops.linear(x, matrix)
+        return lambda ops, x, rows: ops.linear(x, matrix)
 
     monkeypatch.setitem(loading.MLPS, OneMatrixSpec, load)
     usual = spec_of("tiny-llama")

@@ -8,9 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tiny_models import LINEAR, LLAMA3, TINY, YARN
-from tokenloom_weights.families import read_config
+from tokenloom_weights.families import FAMILIES, read_config
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import CheckpointError
+
+DENSE = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 def our_spec(**config):
@@ -66,7 +68,8 @@ def their_modules(model):
     return modules | {"head": [model.lm_head]}
 
 
-@pytest.mark.parametrize("name", TINY)
+# The other families are compared by their scores alone.
+@pytest.mark.parametrize("name", [name for name, tiny in TINY.items() if tiny.model_type in DENSE])
 def test_every_parameter_arrives_once_under_the_decoders_name(tiny, name):
     copy = tiny(name)
     checkpoint, model = copy.open(), AutoModelForCausalLM.from_pretrained(copy.folder)
@@ -84,7 +87,7 @@ def test_every_parameter_arrives_once_under_the_decoders_name(tiny, name):
     assert (copy.folder / "model.safetensors.index.json").exists() == TINY[name].sharded
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3"])
+@pytest.mark.parametrize("model_type", sorted(FAMILIES))
 def test_omitted_settings_take_the_defaults_of_transformers(model_type):
     assert our_spec(model_type=model_type) == our_spec(**their_config(model_type=model_type).to_dict())
 
@@ -203,7 +206,7 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "mamba"}, "mamba.*gpt2, llama, mistral, qwen2, qwen3"),
+        ({"model_type": "mamba"}, "mamba.*gpt2, .*llama, mistral, qwen2, qwen3"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*LlamaForCausalLM"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
@@ -220,7 +223,7 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "relu2"}, "relu2"),
-        ({"head_dim": 256}, "head_dim.*256"),
+        ({"head_dim": 514}, "head_dim.*514"),
         ({"head_dim": 33}, "head_dim.*33"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -238,6 +241,18 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
         ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers.*36 layers"),
         ({"model_type": "smollm3", "no_rope_layers": ["0"] * 36}, "no_rope_layers"),
         ({"model_type": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
+        ({"model_type": "granite", "residual_multiplier": 0}, "residual_multiplier"),
+        ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "num_experts_per_tok.*at most"),
+        ({"model_type": "granitemoe", "num_local_experts": 0}, "num_local_experts"),
+        ({"model_type": "qwen3_moe", "num_experts": 10**6}, "num_experts.*up to"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 29}, "num_kv_shared_layers"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"5": {"hidden_size": 8}}}, "hidden_size"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "moe_intermediate_size"),
     ],
 )
 def test_a_setting_that_is_wrong_or_not_implemented_is_refused_by_name(settings, named):

@@ -4,14 +4,14 @@ import subprocess
 import sys
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from driving import random_tokens
-from gguf_models import tiny_gguf, twin_of
-from tiny_models import CHATML, TINY
+from gguf_models import MIXED, tiny_gguf, twin_of
+from tiny_models import CHATML, TINY, reference_model
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.quantisation import choose_formats
 from tokenloom.options import Options
@@ -24,6 +24,7 @@ from tokenloom_weights.checkpoint import open_checkpoint
 from tokenloom_weights.spec import CheckpointError
 
 TOKENS = random_tokens(6 * BLOCK_SIZE, seed=0)
+EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
 def logits_of(model):
@@ -35,13 +36,12 @@ def logits_of(model):
     return decoder.forward(batch, kernels.new_pool(checkpoint.spec.kv_shapes, 6))
 
 
-# A GGUF file of GPT-2 has no place for another activation, which the untied variant has.
-@pytest.mark.parametrize("name", [name for name in TINY if name != "gpt2-untied"])
+# A GGUF file has no place for what these have: another activation, dense layers, and another clamp.
+@pytest.mark.parametrize("name", sorted(TINY.keys() - {"gpt2-untied", "qwen3-moe-mixed", "gpt-oss"}))
 def test_a_twin_scores_as_transformers_does(tiny, tmp_path, name):
     folder = tiny(name).folder
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
-        truth = reference(torch.tensor([TOKENS])).logits[0]
+        truth = reference_model(folder)(torch.tensor([TOKENS])).logits[0]
     assert (logits_of(twin_of(folder).write(tmp_path / "twin.gguf")) - truth).abs().max() < 1e-3
 
 
@@ -54,10 +54,37 @@ def test_joined_queries_keys_and_values_score_the_same(tiny, tmp_path):
     assert logits_of(twin.write(tmp_path / "joined.gguf")).equal(expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "types", "config"),
+    [
+        ("granitemoe", MIXED, {"intermediate_size": 96}),  # whose gates and values differ in type
+        ("gpt-oss-mxfp4", {"": "Q8_0"} | dict.fromkeys(EXPERTS, "MXFP4"), {}),
+        ("gemma4-experts", {"": "Q8_0", "ffn_gate_up_exps": "Q4_K"}, {}),
+        ("gemma4-small", {"": "Q8_0"}, {}),
+        ("gemma4-small", {"": "Q8_0", "per_layer_token_embd": "Q6_K"}, {"hidden_size_per_layer_input": 128}),
+    ],
+)
+def test_rounded_experts_and_tables_score_as_their_weights_do_in_floats(tmp_path, name, types, config):
+    rounded, wide = tiny_gguf(tmp_path, types, name, **config), twin_of(tmp_path / "source")
+    for tensor in gguf.GGUFReader(rounded).tensors:
+        wide.tensors[tensor.name] = gguf.dequantize(tensor.data, tensor.tensor_type)
+    assert (logits_of(rounded) - logits_of(wide.write(tmp_path / "wide.gguf"))).abs().max() < 1e-3
+
+
 def test_a_file_of_mixed_types_serves_with_a_safetensors_draft_and_names_its_types(tmp_path):
     options = Options(device="cpu", kernels="reference", draft=str(tmp_path / "source"))
     with closing(Service(tiny_gguf(tmp_path), options)) as service:
         assert service.description["model"] == "tiny (fp16, Q4_K, Q8_0, Q6_K and Q5_0 weights)"
+
+
+@pytest.mark.parametrize(
+    ("types", "listed"), [("Q8_0", "Q8_0"), ({"": "F16", "ffn_up": "Q8_0"}, "Q8_0 and int8")]
+)
+def test_quantize_is_named_only_if_it_finds_something_to_round(tmp_path, caplog, types, listed):
+    options = Options(device="cpu", kernels="reference", quantize="int8")
+    with closing(Service(tiny_gguf(tmp_path, types), options)) as service:
+        assert service.description["model"] == f"tiny (fp16, {listed} weights)"
+    assert ("rounded already" in caplog.text) == ("int8" not in listed)
 
 
 def test_templates_special_tokens_and_sampling_defaults_come_from_the_file(twin, tmp_path):

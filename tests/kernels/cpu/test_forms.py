@@ -12,7 +12,7 @@ from tokenloom_kernels.cpu.forms import FEATURES, choose_form
 
 pytestmark = pytest.mark.slow
 
-KERNEL_TESTS = [Path(__file__).with_name(name) for name in ("test_operations.py", "test_blocks.py")]
+KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("operations", "blocks", "experts")]
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
 HASWELL = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+ssse3,+avx,+avx2,+fma,+f16c"}

@@ -10,7 +10,7 @@ from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import INT8
-from tokenloom_kernels.operands import KVShape, Norm
+from tokenloom_kernels.operands import ClampedSwiglu, KVShape, Norm
 from tokenloom_kernels.reference import ReferenceKernels
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -92,15 +92,25 @@ def test_activate_matches_the_reference(kernels, activation, gated):
     assert_close(kernels.activate(x, activation, gated), wanted, equal_nan=True)
 
 
-@pytest.mark.parametrize("head_size", [10, 64, 80])
+def test_the_clamped_activation_the_gain_and_the_cap_match_the_reference(kernels):
+    x, update, clamped = torch.randn(7, 74) * 3, torch.randn(7, 74), ClampedSwiglu(1.7, 2.0)
+    x[0, :5] = x[1, -5:] = torch.tensor([0, 200, -200, 1e4, math.nan])
+    ours, theirs = (
+        [ops.activate(x, clamped, True), ops.cap(x.clone(), 4.0), ops.add_scale(x.clone(), update, 0.3)]
+        for ops in (kernels, REFERENCE)
+    )
+    assert_close(ours, theirs, equal_nan=True)
+
+
+@pytest.mark.parametrize(("head_size", "turned"), [(10, 10), (64, 64), (80, 80), (80, 20), (512, 128)])
 @pytest.mark.parametrize(("rotated", "normed"), [(False, False), (True, False), (True, True)])
-def test_rotate_and_store_matches_the_reference(kernels, head_size, rotated, normed):
+def test_rotate_and_store_matches_the_reference(kernels, head_size, turned, rotated, normed):
     shape, batch = [OTHER_LAYER, KVShape(2, head_size)], paged_batch(RAGGED, 80, pad_tokens=2)
     ours, theirs = (
         filled_pool(ops, shape, batch, 80) for ops in (kernels, ReferenceKernels("cpu", kernels.dtype))
     )
     qkv = torch.randn(len(batch.slots), 10 * head_size)
-    rotary = torch.randn(600, head_size) if rotated else None
+    rotary = torch.randn(600, turned) if rotated else None
     norms = tuple(Norm(torch.randn(head_size), None, 1e-6, False) for _ in "qk") if normed else None
     queries = kernels.rotate_and_store(qkv, ours.layers[1], batch, rotary, norms)
     assert_close(queries, REFERENCE.rotate_and_store(qkv, theirs.layers[1], batch, rotary, norms))
@@ -109,22 +119,22 @@ def test_rotate_and_store_matches_the_reference(kernels, head_size, rotated, nor
         assert_close(our_layer.values, their_layer.values, equal_nan=True, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (4, 128)])
+@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (4, 128), (2, 256), (8, 512)])
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 45), (True, 300), (False, None)])
 def test_attention_matches_the_reference(kernels, group, head_size, causal, window):
     batch = paged_batch(RAGGED, 80)
     kv = filled_pool(kernels, [OTHER_LAYER, KVShape(2, head_size)], batch, 80).layers[1]
-    arguments = (torch.randn(len(batch.slots), 2 * group * head_size), kv, batch, 0.3, causal, window)
+    q, sinks = torch.randn(len(batch.slots), 2 * group * head_size), 4 + torch.randn(2 * group)
+    arguments = (q, kv, batch, 2 / head_size**0.5, causal, window, sinks if window == 45 else None)
     assert_close(kernels.attention(*arguments), REFERENCE.attention(*arguments), atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_attention_gives_a_token_the_same_bits_in_prefill_and_in_decode(kernels, window):
+@pytest.mark.parametrize(("window", "sinks"), [(None, None), (100, None), (None, torch.arange(6.0))])
+def test_attention_gives_a_token_the_same_bits_in_prefill_and_in_decode(kernels, window, sinks):
     q, whole = torch.randn(600, 6 * 64), paged_batch([(600, 600)], 19)
     kv = filled_pool(kernels, [KVShape(2, 64)], whole, 19).layers[0]
-    prefilled = kernels.attention(q, kv, whole, 0.3, True, window)
+    prefilled = kernels.attention(q, kv, whole, 0.3, True, window, sinks)
     for queries, length in [(1, 600), (1, 577), (4, 600), (23, 590)]:
-        part = kernels.attention(
-            q[length - queries : length], kv, paged_batch([(queries, length)], 19), 0.3, True, window
-        )
+        batch = paged_batch([(queries, length)], 19)
+        part = kernels.attention(q[length - queries : length], kv, batch, 0.3, True, window, sinks)
         assert torch.equal(part, prefilled[length - queries : length])

@@ -44,7 +44,8 @@ def read_experts_spec(config: Settings) -> ModelSpec:
 
 
 def more_config(own: Settings, tensors: Collection[str]) -> dict[str, Any]:
-    own.refuse_unless(**{"rope.scaling.finetuned": True})  # Granite's files say so that they have no rotary
+    """Granite's files use this key to say whether they have rotary positions at all."""
+    own.refuse_unless(**{"rope.scaling.finetuned": True})
     return {}
 
 

@@ -43,11 +43,7 @@ def read_spec(config: Settings) -> ModelSpec:
 
 def more_config(own: Settings, tensors: Collection[str]) -> dict[str, Any]:
     """A file seldom says whether the shares are renormalised. In every released model they are."""
-    layers = range(own.integer("block_count"))
-    return {
-        "norm_topk_prob": own.get("expert_weights_norm", bool, True),
-        "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in tensors],
-    }
+    return {"norm_topk_prob": own.get("expert_weights_norm", bool, True)}
 
 
 QWEN3_MOE = replace(
