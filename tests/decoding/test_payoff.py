@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tokenloom.decoding.costs import Costs
 from tokenloom.decoding.drafter import Offer
 from tokenloom.decoding.payoff import (
-from tokenloom_weights.synthetic import spec_of
     MARGIN,
     OVERDRAFT,
     Candidate,
@@ -16,6 +15,7 @@ from tokenloom_weights.synthetic import spec_of
     prices_for,
     select_guesses,
 )
+from tokenloom_weights.synthetic import spec_of
 
 
 class LinearCosts:

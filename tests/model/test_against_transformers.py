@@ -1,4 +1,5 @@
 import math
+import statistics
 
 import pytest
 import torch
@@ -48,17 +49,23 @@ REAL += [pytest.param(GRANITE, marks=pytest.mark.large)]
 
 @pytest.fixture(params=[*REAL, *TINY])
 def case(request, tiny):
-    if request.param in TINY:
-        return tiny(request.param), random_tokens(150, seed=0)
-    return request.param, AutoTokenizer.from_pretrained(request.param)(TEXT).input_ids
+    """A model and its prompts. Rounding may tip one choice of experts and so upset all of a prompt."""
+    if request.param not in TINY:
+        return request.param, [AutoTokenizer.from_pretrained(request.param)(TEXT).input_ids]
+    has_experts = any(layer.experts for layer in open_checkpoint(tiny(request.param)).spec.layers)
+    return tiny(request.param), [random_tokens(150, seed) for seed in range(7 if has_experts else 1)]
 
 
 def test_fp32_agrees_and_bf16_errs_no_more_than_transformers_does(case):
-    truth = their_logprobs(*case, torch.float32)
-    for kernels in (ReferenceKernels(CPU, torch.float32), CpuKernels(torch.float32)):
-        assert (our_logprobs(*case, kernels) - truth).abs().max() < 1e-3
-    ours, theirs = our_logprobs(*case, CpuKernels(torch.bfloat16)), their_logprobs(*case, torch.bfloat16)
-    assert (ours - truth).abs().mean() <= (theirs - truth).abs().mean()
+    (model, prompts), ratios = case, []
+    for tokens in prompts:
+        truth = their_logprobs(model, tokens, torch.float32)
+        for kernels in (ReferenceKernels(CPU, torch.float32), CpuKernels(torch.float32)):
+            assert (our_logprobs(model, tokens, kernels) - truth).abs().max() < 1e-3
+        ours = our_logprobs(model, tokens, CpuKernels(torch.bfloat16))
+        theirs = their_logprobs(model, tokens, torch.bfloat16)
+        ratios.append((ours - truth).abs().mean() / (theirs - truth).abs().mean())
+    assert statistics.median(ratios) <= 1
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "qwen3-yarn", "qwen3-moe", "gpt-oss", "gemma4-small"])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from driving import new_engine, picks_of, random_tokens, request
 from tiny_models import save_tiny
-from tokenloom import LLM
+from tokenloom import LLM, SamplingParams
 from tokenloom.model.quantisation import bytes_read, choose_formats
 from tokenloom_weights.synthetic import RandomWeights, spec_of
 
@@ -72,5 +72,5 @@ def test_the_bytes_read_follow_each_matrixs_format():
 def test_a_multimodal_checkpoint_says_once_that_only_its_text_model_is_loaded(tiny, caplog):
     for name, times in (("gemma4-dense", 0), ("gemma4-small", 1)):
         with caplog.at_level(logging.WARNING), LLM(tiny(name), device="cpu") as llm:
-            llm.generate("Hello", max_tokens=2)
+            llm.generate("Hello", SamplingParams(max_tokens=2))
         assert caplog.text.count("Only its text model is loaded") == times

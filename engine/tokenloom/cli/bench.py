@@ -47,7 +47,7 @@ def bench(
     ] = None,
     api_key: ApiKey = None,
     random: Annotated[
-        str | None, flag("random", "Drive random weights in process: gpt2, llama-1b or llama-8b.")
+        str | None, flag("random", "Drive random weights in process, such as llama-1b or gpt-oss-20b.")
     ] = None,
     workload: Annotated[
         list[str] | None,

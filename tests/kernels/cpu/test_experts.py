@@ -19,7 +19,7 @@ REFERENCE = ReferenceKernels(CPU, torch.float32)
 EXPERTS, OUTPUTS, INPUTS = 5, 150, 512
 
 
-@pytest.fixture(scope="module", params=[torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+@pytest.fixture(scope="module", params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def kernels(request):
     kernels = CpuKernels(request.param, threads=3)
     yield kernels
@@ -80,10 +80,12 @@ def test_each_row_gets_the_very_bits_that_its_expert_alone_would_give(kernels, f
         assert torch.equal(kernels.routed_linear(rows, stack, routes, by_token)[routes.places], truth)
 
 
-def test_in_fp32_mxfp4_is_multiplied_without_rounding_the_activations():
-    kernels, blocks, x = CpuKernels(torch.float32), random_blocks(MXFP4, 70, 608, CPU, 1), torch.randn(9, 608)
+def test_in_fp32_experts_in_mxfp4_are_multiplied_without_rounding_the_activations():
+    kernels, x = CpuKernels(torch.float32), torch.randn(120, 608)
+    blocks, routes = random_blocks(MXFP4, 128, 608, CPU, 1), route(kernels, x[:, :1], Routing(1, True))
+    found = kernels.routed_linear(x, Stack(kernels.pack_blocks(blocks), 1, 128), routes, True)
     truth = x.double() @ blocks.weights().double().T
-    assert (kernels.linear(x, kernels.pack_blocks(blocks)) - truth).abs().max() < 1e-5 * truth.abs().max()
+    assert (found - truth).abs().max() < 1e-5 * truth.abs().max()
 
 
 def test_results_are_added_from_the_best_choice_down(kernels):

@@ -215,7 +215,7 @@ def test_closing_an_llm_returns_its_memory_without_the_collector(tiny, monkeypat
         llm = LLM(model, kv_cache_tokens=tokens, max_step_tokens=step)
         llm.generate([5, 6], SamplingParams(max_tokens=2))
         runner = llm._service._thread.engine.runner
-        held = [runner.pool.blocks, runner.decoder.head.data, *kernels._results.values()]
+        held = [runner.pool.blocks, runner.decoder.head.matrix.data, *kernels._results.values()]
         held = [weakref.ref(each) for each in (*held, *runner.recordings.values())]
         assert INTERPRETED or taken() > before + runner.pool.blocks.nbytes // 2
         del runner
