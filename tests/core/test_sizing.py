@@ -51,7 +51,7 @@ def test_what_cannot_work_is_refused_with_its_cure(sizes, spare, options, words)
 
 @pytest.mark.parametrize(
     ("model", "on_cpu", "on_cuda"),
-    [("llama-8b", 96, 2048), ("gpt-oss-20b", 384, 2048), ("qwen3-30b-a3b", 768, 2048)],
+    [("llama-8b", 96, 2048), ("gpt-oss-20b", 384, 2048), ("qwen3-30b-a3b", 384, 2048)],
 )
 def test_the_step_budget_grows_with_the_share_of_experts_that_a_token_passes_over(model, on_cpu, on_cuda):
     assert [default_step_tokens(spec_of(model), cuda) for cuda in (False, True)] == [on_cpu, on_cuda]

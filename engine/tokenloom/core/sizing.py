@@ -14,7 +14,7 @@ CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
 MOST_OUTPUTS = 256  # rows of logits in one step
 # Tokens in a step, and the rows that an expert should get of a step on average. It sees only its own tokens.
 STEP_ON_CPU, STEP_ON_CUDA = (96, 48), (2048, 128)
-LONGEST_STEP = 8  # times the usual
+LONGEST_STEP = 4  # times the usual. Beyond it a prompt gains little, and streams pause for longer
 ON_CUDA = " A higher --gpu-memory-fraction leaves more."
 
 
