@@ -6,6 +6,7 @@ one expert's rows after another's, and each expert's gates before its values.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from tokenloom_weights.stored_tensors import StoredTensors
 
 APART = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # a stack's names, unstacked
 LOW_NIBBLES = 0x0F0F_0F0F_0F0F_0F0F
+SLAB_ROWS = 40  # are rearranged at a time, which keeps the work in the cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,10 @@ class Mxfp4Experts:
 
     def blocks(self) -> Blocks:
         stored, low = self.codes.read(), torch.empty(self.codes.shape, dtype=torch.uint8)
-        for expert in range(len(low)):  # one at a time, which keeps the work in the cache
-            low[expert] = in_order(with_halves_apart(stored[expert])[None], self.turns)[0]
+        source, target = stored.unflatten(1, (-1, self.turns)), low.unflatten(1, (self.turns, -1))
+        for expert, start in product(range(len(low)), range(0, source.shape[1], SLAB_ROWS)):
+            slab = slice(start, start + SLAB_ROWS)
+            target[expert, :, slab] = with_halves_apart(source[expert, slab]).transpose(0, 1)
         scales = in_order(self.scales.read(), self.turns)[..., None]
         return Blocks(MXFP4, {"low": low.flatten(0, 1), "scales": scales.flatten(0, 1)})
 
