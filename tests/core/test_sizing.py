@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tokenloom import LoadError
-from tokenloom.core.fitting import check_weights_fit
+from tokenloom.core.fitting import check_weights_fit, gguf_bytes
 from tokenloom.core.sizing import choose_sizes, default_step_tokens
 from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.options import Options
 from tokenloom_weights.checkpoint import open_checkpoint
-from tokenloom_weights.synthetic import RandomWeights, spec_of
+from tokenloom_weights.synthetic import RandomFourBitWeights, RandomWeights, spec_of
 
 BLOCK_BYTES = 1_000_000
 
@@ -83,3 +83,10 @@ def test_weights_that_do_not_fit_are_refused_with_how_much_is_missing():
 )
 def test_the_refusal_names_the_most_precise_format_that_would_fit(model, free, more, cure):
     assert re.search(cure, refusal(model, free, **more))
+
+
+@pytest.mark.parametrize("model", ["llama-8b", "qwen3-30b-a3b", "gemma4-26b-a4b"])
+def test_the_size_that_is_foreseen_for_q4_k_m_is_that_of_such_weights(model):
+    weights = RandomFourBitWeights(spec_of(model), torch.device("cpu"))
+    size = weight_bytes(weights.spec, choose_formats(weights), torch.float16)
+    assert gguf_bytes(weights.spec, "Q4_K_M") == pytest.approx(size, rel=0.01)

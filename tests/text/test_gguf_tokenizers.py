@@ -119,10 +119,11 @@ def test_gpt_oss_goes_on_after_the_end_of_a_part_of_its_reply():
     assert byte_level(harmony)[1].end_tokens() == {257, 258}
 
 
-def test_gemma_merges_in_the_listed_order_and_adds_a_start_but_no_space():
+def test_gemma_merges_in_the_listed_order_and_always_adds_a_start_but_no_space():
     tokens = {"<bos>": CONTROL} | {f"<0x{byte:02X}>": BYTE for byte in range(256)}
     tokens |= dict.fromkeys([*"▁abc", "ab", "bc", "▁ab"], NORMAL)
-    tokenizer = Tokenizer(rebuilt(tokens, model="gemma4", merges=["b c", "a b", "▁ ab"], bos_token_id=0)[0])
+    values = {"merges": ["b c", "a b", "▁ ab"], "bos_token_id": 0, "add_bos_token": False}
+    tokenizer = Tokenizer(rebuilt(tokens, model="gemma4", **values)[0])
     assert pieces(tokenizer, "abc ab\n") == ["<bos>", "a", "bc", " ab", "\n"]
     assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
 

@@ -245,6 +245,7 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
         ({"model_type": "granite", "residual_multiplier": 0}, "residual_multiplier"),
+        ({"model_type": "granite", "residual_multiplier": 1e200}, "residual_multiplier"),
         ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "num_experts_per_tok.*at most"),
         ({"model_type": "granitemoe", "num_local_experts": 0}, "num_local_experts"),
         ({"model_type": "qwen3_moe", "num_experts": 10**6}, "num_experts.*up to"),

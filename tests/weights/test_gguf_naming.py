@@ -17,7 +17,7 @@ FILES = [
     *("m-7b.q5_k_m.GGUF", "m_7b_q6_k-imatrix.gguf", "M-7B-Q2_K.gguf", "M-7B-Q2_K-00001-of-00002.gguf"),
     *("Q8_0/M-00001-of-00002.gguf", "Q8_0/M-00002-of-00002.gguf", "M-7B-Q3_K_S.gguf", "M-3B-Q3_K_S.gguf"),
     *("mmproj-M-7B-F16.gguf", "mmproj-Q4_K_M.gguf", "imatrix.gguf", "plain.gguf", "config.json"),
-    *("._M-7B-Q4_K_M.gguf", "M-7B-IQ3_M_imat.gguf"),
+    *("._M-7B-Q4_K_M.gguf", "M-7B-IQ3_M_imat.gguf", "eagle3-M-7B-F16.gguf", "MTP/mtp-M-7B-Q8_0.gguf"),
 ]
 LISTING = Folder(REPO, Path(), frozenset(FILES))
 
@@ -50,6 +50,12 @@ def test_a_tag_that_no_model_has_is_answered_with_those_that_there_are(tag):
     ) as caught:
         choose(LISTING, tag)
     assert "mmproj" not in str(caught.value)
+
+
+def test_a_drafter_is_not_offered_as_the_model():
+    files = frozenset({"gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-BF16.gguf"})
+    with pytest.raises(CheckpointError, match=r"It has MXFP4\.$"):
+        choose(Folder(REPO, Path(), files), None)
 
 
 def test_a_tag_that_two_models_have_is_answered_with_their_files():

@@ -76,16 +76,18 @@ def is_late(piece: Piece, layers: int) -> bool:
     return piece.layer is not None and piece.layer >= 7 * layers // 8
 
 
-def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
-    """It has 6-bit codes for the head, and for the values and `down` of about half of the layers.
-
-    Where a width doesn't suit its blocks of 256, it takes 5 bits in place of 4, and 8 in place of 6.
-    """
-    usual, finer = (5.5, 8.5) if piece.inputs % NESTED_BLOCK else (4.5, 6.5625)
+def is_finer_in_q4_k_m(piece: Piece, layers: int) -> bool:
+    """It has 6-bit codes for the head, and for the values and `down` of about half of the layers."""
     if piece.layer is None:
-        return finer if piece.kind == "head" else usual
+        return piece.kind == "head"
     favoured = is_late(piece, layers) or piece.layer < layers // 8 or (piece.layer - layers // 8) % 3 == 2
-    return finer if favoured and piece.kind in ("values", "down", "experts_down") else usual
+    return favoured and piece.kind in ("values", "down", "experts_down")
+
+
+def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
+    """Where a width doesn't suit its blocks of 256, it takes 5 bits in place of 4, and 8 in place of 6."""
+    usual, finer = (5.5, 8.5) if piece.inputs % NESTED_BLOCK else (4.5, 6.5625)
+    return finer if is_finer_in_q4_k_m(piece, layers) else usual
 
 
 def share_out(spec: ModelSpec) -> dict[Piece, BlockFormat]:

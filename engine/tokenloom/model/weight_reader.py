@@ -18,6 +18,8 @@ from tokenloom_kernels.operands import Joined, Matrix, Norm, Stack
 from tokenloom_kernels.stacks import aligned
 from tokenloom_weights.spec import Module, Rotary, Weights
 
+ROTARY_SLAB = 1024  # positions at a time: in fp64 a long context's whole table would take gigabytes
+
 
 @dataclass(frozen=True, slots=True)
 class WeightReader:
@@ -122,6 +124,10 @@ def cut(weight: Tensor | Blocks, count: int, by_inputs: bool) -> Sequence[Tensor
 
 def rotary_table(rotary: Rotary, positions: int) -> Tensor:
     """[positions, turned]: cosines, then sines. The angles are rounded to fp32, as in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), np.array(rotary.frequencies, np.float32))
-    turns = [wave(angles, dtype=np.float64) * rotary.gain for wave in (np.cos, np.sin)]
-    return torch.from_numpy(np.concatenate(turns, axis=1, dtype=np.float32))
+    frequencies, every = np.array(rotary.frequencies, np.float32), np.arange(positions, dtype=np.float32)
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for start in range(0, positions, ROTARY_SLAB):
+        angles = np.outer(every[start : start + ROTARY_SLAB], frequencies)
+        turns = [wave(angles, dtype=np.float64) * rotary.gain for wave in (np.cos, np.sin)]
+        table[start : start + ROTARY_SLAB] = np.concatenate(turns, axis=1)
+    return torch.from_numpy(table)

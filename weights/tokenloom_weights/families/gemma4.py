@@ -41,7 +41,8 @@ PERIOD = 6  # every so many layers has no window, unless the config lists them
 
 def read_spec(config: Settings) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS)
-    config.refuse_unless(use_bidirectional_attention="vision")  # which leaves text causal
+    if config.values.get("use_bidirectional_attention"):
+        config.refuse_unless(use_bidirectional_attention="vision")  # which leaves text causal
     count, hidden, vocabulary = map(config.integer, ("num_hidden_layers", "hidden_size", "vocab_size"))
     sliding = [(index + 1) % PERIOD != 0 for index in range(count)]
     windows = [*read_windows(config, config.integer("sliding_window"), sliding)[:-1], None]

@@ -26,6 +26,8 @@ MULTIPLIERS = {
 def read_dense_spec(config: Settings) -> ModelSpec:
     spec = read_layout(config.with_defaults(max_position_embeddings=2048), **read_biases(config))
     attention, embedding, residual, logits = (config.number(key, 1) for key in MULTIPLIERS.values())
+    if not 1e-6 < residual < 1e6:
+        raise config.invalid("residual_multiplier", "between a millionth and a million")
     return replace(
         with_attention(spec, scale=[attention] * len(spec.layers)),
         embedding_gain=embedding / residual,

@@ -12,6 +12,8 @@ from tokenloom_weights.spec import CheckpointError
 
 DEFAULT_TAG = "Q4_K_M"
 MOST_LISTED = 40
+# Files that begin so are no models: macOS's notes, and small networks that guess a model's next tokens.
+OTHER_STARTS = ("._", "mtp-", "eagle3-", "dflash-", "dspark-")
 
 ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 PART_NUMBER = re.compile(r"(?<=-)\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
@@ -37,9 +39,9 @@ def tag_of(file: str) -> str:
 
 
 def is_model(file: str) -> bool:
-    """Beside the models lie vision projectors, the statistics that guided the rounding, and macOS's notes."""
+    """Beside the models also lie vision projectors, and the statistics that guided the rounding."""
     stem = stem_of(file).lower()
-    is_other = "mmproj" in stem or ("imatrix" in stem and not tag_of(file)) or stem.startswith("._")
+    is_other = "mmproj" in stem or ("imatrix" in stem and not tag_of(file)) or stem.startswith(OTHER_STARTS)
     return bool(ENDING.search(file)) and not is_other
 
 

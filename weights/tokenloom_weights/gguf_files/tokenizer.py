@@ -18,12 +18,13 @@ from tokenloom_weights.settings import Settings
 MODEL, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 LONGEST_PIECE = 256  # characters: far more than any real one has, and every cut of a piece is tried
+ADDS_START = "tokenizer.ggml.add_bos_token"
 
 
 class Outline(NamedTuple):
     empty: Tokenizer
     merges: list[str]  # each is two tokens with a space between them
-    adds_start: bool  # unless the file says otherwise
+    adds_start: bool
 
 
 def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]:
@@ -39,7 +40,7 @@ def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]
         size -= 1
     vocabulary = dict(zip(tokens.texts[:size], range(size), strict=True))
     empty, merges, adds_start = outline_of(metadata, tokens, vocabulary)
-    if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_start) and "bos_token" in tokens.roles:
+    if adds_start and "bos_token" in tokens.roles:
         start = ("start", tokens.roles["bos_token"])
         empty.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
 
@@ -66,7 +67,8 @@ def byte_level(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     empty.pre_tokenizer, empty.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
-    return Outline(empty, listed_merges(metadata, vocabulary), splitting.adds_start)
+    adds_start = metadata.get(ADDS_START, bool, splitting.adds_start)
+    return Outline(empty, listed_merges(metadata, vocabulary), adds_start)
 
 
 def listed_merges(metadata: Settings, vocabulary: dict[str, int]) -> list[str]:
@@ -90,6 +92,7 @@ def with_spelt_spaces(scheme: str) -> Tokenizer:
 
 
 def gemma(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
+    """Early files say that no start token is added. They are wrong: the model is lost without one."""
     return Outline(with_spelt_spaces("never"), listed_merges(metadata, vocabulary), adds_start=True)
 
 
@@ -115,4 +118,5 @@ def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, 
         for cut in range(1, len(text))
         if text[:cut] in pieces and text[cut:] in pieces
     )
-    return Outline(with_spelt_spaces(scheme), [merge for *_, merge in ranked], adds_start=True)
+    merges = [merge for *_, merge in ranked]
+    return Outline(with_spelt_spaces(scheme), merges, metadata.get(ADDS_START, bool, True))
