@@ -61,11 +61,10 @@ def time_default(engine: Engine) -> None:
     spec, measured = engine.runner.decoder.spec, speeds(engine)
     for work, speed in measured.items():
         figure(f"{work} tok/s", speed)
-    # A token reads every weight but the embedding table's. A prompt multiplies by the layers' alone.
-    table, every = spec.vocab_size * spec.hidden_size, spec.weight_count()
-    read = every - table * (not spec.tied_head)
+    # A token reads the layers and the head. A prompt multiplies by the layers alone.
+    read, head = spec.weights_read(), spec.vocab_size * spec.hidden_size
     figure("decode GB/s", 2 * read * measured["decode"] / 1e9)
-    figure("prefill TFLOP/s", 2 * (read - table) * measured["prefill"] / 1e12)
+    figure("prefill TFLOP/s", 2 * (read - head) * measured["prefill"] / 1e12)
     if spec.max_context > LONG:
         prompt = fresh(LONG)
         for state in ("cold", "warm"):

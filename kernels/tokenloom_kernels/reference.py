@@ -98,7 +98,7 @@ class ReferenceKernels(Kernels):
         if head_norms is not None:
             q, k = normalise(q, head_norms[0]), normalise(k, head_norms[1])
             if normed_values:
-                v = v * torch.rsqrt(v.square().mean(dim=-1, keepdim=True) + head_norms[0].eps)
+                v = normalise(v, replace(head_norms[0], weight=v.new_ones(head_size)))
         if rotary is not None:
             q, k = rotate(q, rotary[batch.positions]), rotate(k, rotary[batch.positions])
         real = batch.slots >= 0  # a padding token has the slot -1

@@ -50,14 +50,9 @@ def test_a_draft_with_experts_and_a_table_for_each_layer_changes_no_token(tiny):
 def test_a_token_reads_the_active_weights_alone_and_many_tokens_read_all(model, billions):
     """Their makers give 3.61 billion, and 3.35 with a table of 0.31 that is only looked up."""
     spec = spec_of(model)
-    shapes = spec.tensor_shapes()
-
-    def weights_read(tokens):
-        shares = spec.shares_read(tokens)
-        return sum(share * math.prod(shapes[f"{name}.weight"]) for name, share in shares.items())
-
-    assert weights_read(1) == pytest.approx(billions * 1e9, rel=0.005)
-    assert weights_read(999) == pytest.approx(spec.weight_count() - spec.weight_count("embed"), rel=0.001)
+    table = spec.vocab_size * spec.hidden_size
+    assert spec.weights_read(1) == pytest.approx(billions * 1e9, rel=0.005)
+    assert spec.weights_read(999) == pytest.approx(spec.weight_count() - table, rel=0.001)
 
 
 def test_the_bytes_read_follow_each_matrixs_format():

@@ -224,10 +224,13 @@ class ModelSpec:
                 shapes[f"{name}.bias"] = (outputs,)
         return shapes
 
-    def weight_count(self, prefix: str = "") -> int:
-        """How many numbers the tensors whose names start so hold."""
-        shapes = self.tensor_shapes()
-        return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(prefix))
+    def weight_count(self) -> int:
+        return sum(map(math.prod, self.tensor_shapes().values()))
+
+    def weights_read(self, tokens: int = 1) -> float:
+        """How many of the matrices' weights a step with so many tokens reads, the head's among them."""
+        shapes, shares = self.tensor_shapes(), self.shares_read(tokens)
+        return sum(share * math.prod(shapes[f"{name}.weight"]) for name, share in shares.items())
 
     def shares_read(self, tokens: int = 1) -> dict[str, float]:
         """For each matrix that is multiplied, the share of it that a step with so many tokens reads."""

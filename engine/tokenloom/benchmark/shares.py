@@ -1,6 +1,5 @@
 """Sets a benchmark's speeds against what the machine can do at best."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +33,5 @@ class Ceilings:
 def measure_ceilings(weights: Weights, stored: torch.dtype, options: Options) -> Ceilings:
     spec, device, formats = weights.spec, choose_device(options), choose_formats(weights, options.quantize)
     read = bytes_read(spec, formats, choose_dtype(options, device, stored))
-    shapes, shares = spec.tensor_shapes(), spec.shares_read()
-    in_layers = shares.keys() - {"embed", "head"}
-    multiplied = sum(shares[name] * math.prod(shapes[f"{name}.weight"]) for name in in_layers)
+    multiplied = spec.weights_read() - spec.vocab_size * spec.hidden_size  # a prompt passes the head by
     return Ceilings(measure_peaks(device, options.threads), round(read), round(2 * multiplied))

@@ -25,7 +25,7 @@ HEADROOM = 0.95  # of the free memory: a format that took it all would leave non
 
 
 def gguf_bytes(spec: ModelSpec, kind: str) -> float:
-    """About what such a file takes in memory. Its tables have 6 bits or more, as do some layers of a mix."""
+    """About what such a file takes in memory. Its head and hints, and part of a mix, get 6 bits."""
     bits, unrounded = 0.0, spec.weight_count()
     for piece in pieces_of(spec):
         is_mixed = kind.endswith("_M") and is_finer_in_q4_k_m(piece, len(spec.layers))

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tokenloom.decoding.costs import Costs, Reading, same_for_any_rows
+from tokenloom.decoding.costs import Costs, Reading
 from tokenloom.decoding.draft_model import DraftModel
 from tokenloom.decoding.drafter import NO_OFFER, Drafter, Offer
 from tokenloom.decoding.payoff import Candidate, DraftPayoff, Prices, prices_for, select_guesses
@@ -41,7 +41,7 @@ class Speculator:
         model: DraftModel | None,
         fixed: int | None,
         most_rows: int,
-        reading: Reading = same_for_any_rows,
+        reading: Reading,
     ) -> None:
         """With `fixed`, so many guesses are made whether or not they pay."""
         self.drafters, self.model, self.fixed = drafters, model, fixed
