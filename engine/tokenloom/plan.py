@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     scored: int = 0  # how many of the first outputs only score the prompt's next token, which is known
     guesses: tuple[int, ...] = ()  # the last of `tokens`, if they are only guessed
     drafter: str = ""  # who guessed them
+    # The rest are for models whose layers don't all keep every token.
+    windows: tuple[Sequence[int], ...] = ()  # the block tables of the layers that keep only a window
+    state: Sequence[int] = ()  # the pages of the state before its first token, if it has a past
+    states_after: tuple[tuple[int, Sequence[int]], ...] = ()  # each a length of text, and pages to fill
 
     @property
     def stop(self) -> int:

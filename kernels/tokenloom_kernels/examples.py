@@ -26,7 +26,7 @@ def paged_batch(
     """One sequence for each (queries, length), in a pool of `blocks`, then that much padding.
 
     Every token id is 0. Each sequence's last row is an output, and each padding sequence adds a
-    padding output.
+    padding output. No sequence reads or stores a state.
     """
     table_edges = [0, *accumulate(math.ceil(length / BLOCK_SIZE) for _, length in shapes)]
     query_starts = [0, *accumulate(queries for queries, _ in shapes)]
@@ -53,6 +53,8 @@ def paged_batch(
         block_ids=indices(block_ids),
         output_rows=indices([end - 1 for end in query_starts[1:]] + [0] * pad_sequences),
         max_queries=max(queries for queries, _ in shapes),
+        state_sources=indices([-1] * (len(shapes) + pad_sequences)),
+        state_targets=indices([-1] * (tokens + pad_tokens)),
     )
 
 

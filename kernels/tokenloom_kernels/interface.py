@@ -1,6 +1,6 @@
 """What every back end provides: the operations that the engine is written against.
 
-Nine of them make a forward pass, five more serve only some families, and two turn logits into tokens. This
+Nine of them make a forward pass, seven more serve only some families, and two turn logits into tokens. This
 file says what each means. `reference.py` does each in a few lines of plain PyTorch, and `cpu/` and `cuda/` do
 them fast.
 
@@ -17,10 +17,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from tokenloom_kernels import pages, plain_pool
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.operands import (
     Activation,
+    DeltaRule,
     Joined,
     KVLayer,
     KVPool,
@@ -33,6 +35,7 @@ from tokenloom_kernels.operands import (
     SampleBatch,
     Scores,
     Stack,
+    StateLayer,
     StepShape,
 )
 
@@ -113,7 +116,8 @@ class Kernels(ABC):
 
         A sequence's queries are its last tokens. `causal` hides later positions, and `window`
         hides those that are that many or more behind. Query heads share KV heads in equal,
-        consecutive groups. What padding rows hold afterwards is undefined.
+        consecutive groups. What padding rows hold afterwards is undefined. A block that lies behind the
+        window of all its sequence's queries may have been given up: its entry then names any page.
 
         `sinks` is [heads] fp32: one more score in each head's softmax. It isn't scaled, and its value is 0.
         """
@@ -166,6 +170,28 @@ class Kernels(ABC):
     def cap(self, logits: Tensor, limit: float) -> Tensor:
         """limit * tanh(logits / limit), in fp32. It may use up `logits`."""
 
+    # For Qwen3.5
+
+    @abstractmethod
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
+    ) -> Tensor:
+        """[tokens, value heads * value_size]: all of a Gated DeltaNet layer that lies between its matrices.
+
+        qkv is [tokens, channels]: every query head, every key head, then every value head. `gates` is as wide
+        as the result. `rates` is [tokens, 2 * value heads]: how much each head writes, then how much it
+        forgets, both before they are bent. `delta.py` has the arithmetic.
+
+        A sequence starts from the state that `batch.state_sources` names, which it leaves as it is. It stores
+        the state after each token for which `batch.state_targets` names one. No target is any sequence's
+        source. Tokens go one at a time, so where a text is cut into steps changes no bit. What padding rows
+        hold afterwards is undefined.
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates), where `gates` is as wide as x, or has one number for each row."""
+
     # Choosing tokens
 
     @abstractmethod
@@ -214,12 +240,35 @@ class Kernels(ABC):
         for start in range(0, matrix.outputs, SLAB):
             yield self.unpack_rows(matrix, start, min(start + SLAB, matrix.outputs))
 
-    @abstractmethod
-    def block_elements(self, layers: Sequence[KVShape]) -> int:
-        """How many numbers one block of the pool takes, over all of these layers."""
+    def layer_bytes(self, shape: KVShape) -> int:
+        """One layer's share of a block."""
+        return plain_pool.layer_bytes(shape, self.dtype)
 
-    @abstractmethod
-    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool: ...
+    def block_bytes(self, layers: Sequence[KVShape]) -> int:
+        """A block of all these layers, one after another, with any padding that follows them."""
+        return sum(map(self.layer_bytes, layers))
+
+    def kv_layer(self, memory: Tensor, shape: KVShape) -> KVLayer:
+        """Views of `memory`, which is [blocks, layer_bytes] uint8."""
+        return plain_pool.kv_layer(memory, shape, self.dtype)
+
+    def new_pages(self, count: int, size: int) -> Tensor:
+        """[count, size] uint8"""
+        return torch.empty(count, size, dtype=torch.uint8, device=self.device)
+
+    def lay_out(self, layers: Sequence[pages.MemoryShape]) -> pages.PageLayout:
+        return pages.lay_out(layers, self.layer_bytes, self.block_bytes)
+
+    def new_pool(self, layers: Sequence[pages.MemoryShape], page_count: int) -> KVPool:
+        layout = self.lay_out(layers)
+        memory = self.new_pages(page_count, layout.page_bytes)
+        attending = (
+            replace(self.kv_layer(memory[:, start : start + size], shape), table=table)
+            for shape, table, start, size in layout.places
+        )
+        recurrent = iter(layout.state_layers(memory))
+        views = [next(attending) if isinstance(shape, KVShape) else next(recurrent) for shape in layers]
+        return KVPool(memory.view(self.dtype), tuple(views))
 
     # Recording a step, so that it can be replayed without the Python around its operations
 

@@ -4,7 +4,7 @@ Index tensors are int32 and lie on the back end's device.
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,8 @@ from tokenloom_kernels.formats import WeightFormat
 BLOCK_SIZE = 32  # tokens in one block of the KV pool
 
 MAX_HEAD_SIZE = 512  # the attention kernels' widest tile
+MAX_STATE_SIZE = 128  # of a Gated DeltaNet head: its keys, or its values
+MAX_TAPS = 4
 MAX_EXPERTS = 1024  # in one layer
 STACK_ALIGNMENT = 64  # outputs: each expert begins at a multiple of this, and so at the edge of a tile
 
@@ -100,6 +102,8 @@ class KVShape(NamedTuple):
 
     kv_heads: int
     head_size: int
+    int8: bool = False  # whole numbers and their scales, in place of the model's dtype
+    window: int | None = None  # it keeps only the blocks of so many of the latest tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,18 +112,65 @@ class KVLayer:
 
     keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
+    table: int = 0  # which of a sequence's block tables leads to its blocks
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """All that it stores. Each begins with [blocks, kv_heads, BLOCK_SIZE]."""
+        return self.keys, self.values
 
     def without_heads(self) -> "KVLayer":
         """For a layer that has only queries, and so stores nothing."""
         return KVLayer(self.keys[:, :0], self.values[:, :0])
 
 
+class StateShape(NamedTuple):
+    """What one Gated DeltaNet layer remembers of a whole sequence, however long: a cell for each value head.
+
+    A cell is fp32. It holds the head's matrix, [key_size, value_size], and then the head's query, key and
+    value of the last few tokens, oldest first and not yet convolved: [taps - 1, 2 * key_size + value_size].
+    """
+
+    heads: int
+    key_size: int
+    value_size: int
+    taps: int  # how many tokens its convolution spans
+
+    @property
+    def cell_floats(self) -> int:
+        return self.key_size * self.value_size + (self.taps - 1) * (2 * self.key_size + self.value_size)
+
+
+@dataclass(frozen=True, slots=True)
+class StateLayer:
+    """One layer's view of the pool. A state is a list of pages, which hold all layers' cells end to end.
+
+    Head h of a state lies in cells[pages[n // cells in a page], n % cells in a page], where n is first + h.
+    """
+
+    shape: StateShape
+    cells: Tensor  # [pages, cells in a page, cell_floats] fp32. Each cell begins at a multiple of 64 bytes
+    first: int
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """The weights of a Gated DeltaNet layer that aren't matrices."""
+
+    key_heads: int  # for queries and keys. Each serves several value heads
+    tiled: bool  # value head h has key head h % key_heads, or else they share them in consecutive groups
+    convolution: Tensor  # [taps, channels] fp32: the last tap is for the token itself
+    decay_rates: Tensor  # [value heads] fp32, below 0
+    decay_biases: Tensor  # [value heads] fp32
+    norm: Norm  # RMS, for each head's result
+
+
 @dataclass(frozen=True, slots=True)
 class KVPool:
-    """Keys and values of every layer. A slot that was never written may hold anything, NaN too."""
+    """What every layer remembers. Whatever was never written may hold anything, NaN too."""
 
-    blocks: Tensor  # [blocks, elements]: a row is a whole block, so to copy or export one is to index
-    layers: tuple[KVLayer, ...]
+    blocks: Tensor  # [pages, elements]: in most models a page is a whole block. `pages.py` has the others
+    layers: tuple[KVLayer | StateLayer, ...]
 
 
 class StepShape(NamedTuple):
@@ -138,7 +189,7 @@ class PagedBatch:
 
     A recorded step is replayed on the same tensors with new contents, so they may be longer than
     the step needs. A padding token has id 0, position 0 and slot -1. A padding sequence has no
-    tokens and length 0. A padding output is row 0.
+    tokens and length 0. A padding output is row 0. Padding has -1 for its states.
     """
 
     sizes: Tensor  # [3]: how many tokens, sequences and outputs are real
@@ -151,6 +202,18 @@ class PagedBatch:
     block_ids: Tensor  # all block tables, end to end
     output_rows: Tensor  # [outputs]
     max_queries: int  # no sequence brings more tokens than this
+    # Layers that keep only a window have further block tables: these are `slots` and `table_starts` for each.
+    windows: tuple[tuple[Tensor, Tensor], ...] = ()
+    # In a model with states, these say where in block_ids a state's list of pages begins, or are -1.
+    state_sources: Tensor | None = None  # [sequences]: the state before the step. -1 is that of no text
+    state_targets: Tensor | None = None  # [tokens]: where to store the state after this token, if anywhere
+
+    def for_table(self, table: int) -> "PagedBatch":
+        """The batch as the layers with that block table see it."""
+        if table == 0:
+            return self
+        slots, table_starts = self.windows[table - 1]
+        return replace(self, slots=slots, table_starts=table_starts)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,27 +1,19 @@
-"""The simplest layout of a KV pool, which the reference and CUDA back ends share.
+"""The simplest layout of a layer's share of a block, which the reference and CUDA back ends both have.
 
-A block holds its layers one after another, each as [kv_heads, keys or values, BLOCK_SIZE, head_size].
+It is [kv_heads, keys or values, BLOCK_SIZE, head_size].
 """
 
-from collections.abc import Sequence
-
 import torch
+from torch import Tensor
 
-from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVPool, KVShape
-
-
-def layer_elements(shape: KVShape) -> int:
-    return shape.kv_heads * 2 * BLOCK_SIZE * shape.head_size
+from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVShape
 
 
-def block_elements(layers: Sequence[KVShape]) -> int:
-    return sum(map(layer_elements, layers))
+def layer_bytes(shape: KVShape, dtype: torch.dtype) -> int:
+    return shape.kv_heads * 2 * BLOCK_SIZE * shape.head_size * dtype.itemsize
 
 
-def new_pool(layers: Sequence[KVShape], blocks: int, dtype: torch.dtype, device: torch.device) -> KVPool:
-    memory = torch.empty(blocks, block_elements(layers), dtype=dtype, device=device)
-    views = []
-    for shape, part in zip(layers, memory.split(list(map(layer_elements, layers)), dim=1), strict=True):
-        keys, values = part.unflatten(1, (shape.kv_heads, 2, BLOCK_SIZE, shape.head_size)).unbind(2)
-        views.append(KVLayer(keys, values))
-    return KVPool(memory, tuple(views))
+def kv_layer(memory: Tensor, shape: KVShape, dtype: torch.dtype) -> KVLayer:
+    return KVLayer(
+        *memory.view(dtype).unflatten(1, (shape.kv_heads, 2, BLOCK_SIZE, shape.head_size)).unbind(2)
+    )

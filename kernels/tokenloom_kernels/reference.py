@@ -15,7 +15,7 @@ A layer's `kv.keys` and `kv.values` are each [blocks, kv_heads, slots in a block
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels import int8, plain_pool
+from tokenloom_kernels import delta, int8
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_kernels.interface import NO_TOKEN, Kernels
@@ -32,9 +32,8 @@ from tokenloom_kernels.operands import (
     BLOCK_SIZE,
     Activation,
     ClampedSwiglu,
+    DeltaRule,
     KVLayer,
-    KVPool,
-    KVShape,
     Matrix,
     Norm,
     PagedBatch,
@@ -44,6 +43,7 @@ from tokenloom_kernels.operands import (
     SampleBatch,
     Scores,
     Stack,
+    StateLayer,
 )
 
 
@@ -124,6 +124,9 @@ class ReferenceKernels(Kernels):
             if length:
                 rows = slice(starts[index], starts[index + 1])
                 table = batch.block_ids[tables[index] : tables[index] + math.ceil(length / BLOCK_SIZE)]
+                if window is not None:  # the blocks behind it may have been given up
+                    behind = max(length - (rows.stop - rows.start) - window + 1, 0) // BLOCK_SIZE
+                    table, length = table[behind:], length - behind * BLOCK_SIZE
                 queries = q[rows].float().unflatten(1, (-1, head_size)).transpose(0, 1)
                 heads = len(queries)
                 keys, values = (gather(part, table, length, heads) for part in (kv.keys, kv.values))
@@ -163,7 +166,7 @@ class ReferenceKernels(Kernels):
         chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
         return Scores(chosen, order.int(), logprobs.gather(1, order))
 
-    # These five serve only some families, and GPT-2 and Llama need none of them.
+    # These seven serve only some families, and GPT-2 and Llama need none of them.
 
     def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
         best = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
@@ -198,7 +201,16 @@ class ReferenceKernels(Kernels):
     def cap(self, logits: Tensor, limit: float) -> Tensor:
         return limit * torch.tanh(logits / limit)
 
-    # The rest says how this back end keeps matrices and the pool in memory.
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
+    ) -> Tensor:
+        read = normalise(delta.gated_delta(qkv, rates, rule, state, batch), rule.norm)
+        return (read.flatten(1) * ACTIVATIONS["silu"](gates.float())).to(self.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x.float() * gates.float().sigmoid()).to(self.dtype)
+
+    # The rest says how this back end keeps matrices in memory.
 
     def describe(self) -> str:
         return "reference (plain PyTorch)"
@@ -214,12 +226,6 @@ class ReferenceKernels(Kernels):
 
     def unpack(self, matrix: Matrix) -> Tensor:
         return matrix.data
-
-    def block_elements(self, layers: Sequence[KVShape]) -> int:
-        return plain_pool.block_elements(layers)
-
-    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
-        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
 
 
 # What each format does to the weights. This back end then keeps them as floats, and so saves no memory.

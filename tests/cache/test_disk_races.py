@@ -13,9 +13,9 @@ from tokenloom.cache import disk, files
 from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.prefix import Entry
 from tokenloom.model.pool_memory import PoolMemory, pinned_buffer
-from tokenloom_kernels import plain_pool
-from tokenloom_kernels.cpu import attention
+from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.operands import KVShape
+from tokenloom_kernels.reference import ReferenceKernels
 
 PATIENCE = 60  # seconds, after which a wait is taken to be for ever
 PARENT, SCOPE, OTHER_SCOPE = b"p" * 32, b"s" * 32, b"o" * 32
@@ -232,10 +232,12 @@ def test_a_copy_that_finds_no_pinned_memory_is_a_miss_and_later_blocks_are_saved
 @pytest.mark.parametrize("layout", ["plain", "cpu"])
 def test_an_export_clears_the_unused_slots_in_the_copy_and_not_in_the_pool(layout):
     shapes = [KVShape(2, 32), KVShape(1, 80)]
-    if layout == "plain":
-        pool = plain_pool.new_pool(shapes, 2, torch.bfloat16, torch.device("cpu"))
-    else:
-        pool = attention.new_pool(shapes, 2, torch.bfloat16)
+    kernels = (
+        ReferenceKernels(torch.device("cpu"), torch.bfloat16)
+        if layout == "plain"
+        else CpuKernels(torch.bfloat16)
+    )
+    pool = kernels.new_pool(shapes, 2)
     pool.blocks[1] = 1
     memory = PoolMemory(pool)
     memory.import_block(0, memory.export_block(1, tokens=5))

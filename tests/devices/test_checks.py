@@ -18,7 +18,7 @@ from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.synthetic import spec_of
 
 # Everything else in the interface is an operation, so a new one is tested here without being listed.
-NOT_OPERATIONS = {"pack", "pack_blocks", "unpack", "block_elements", "new_pool", "describe"}
+NOT_OPERATIONS = {"pack", "pack_blocks", "unpack", "describe"}
 OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS | {"logits"})
 
 SELDOM_USED = {"route", "routed_linear", "combine", "add_scale", "cap"}

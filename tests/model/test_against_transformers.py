@@ -33,7 +33,7 @@ def our_logprobs(model, tokens, kernels):
     batch = paged_batch([(len(tokens), len(tokens))], blocks)
     batch.token_ids.copy_(torch.tensor(tokens))
     batch.output_rows.resize_(len(tokens)).copy_(batch.positions)
-    pool = kernels.new_pool(checkpoint.spec.kv_shapes, blocks)
+    pool = kernels.new_pool(checkpoint.spec.memories, blocks)
     decoder = load_decoder(checkpoint, kernels, len(tokens), choose_formats(checkpoint))
     return decoder.forward(batch, pool).float().log_softmax(-1)
 

@@ -33,7 +33,7 @@ def logits_of(model):
     batch.token_ids.copy_(torch.tensor(TOKENS))
     batch.output_rows.resize_(len(TOKENS)).copy_(batch.positions)
     decoder = load_decoder(checkpoint, kernels, len(TOKENS), choose_formats(checkpoint))
-    return decoder.forward(batch, kernels.new_pool(checkpoint.spec.kv_shapes, 6))
+    return decoder.forward(batch, kernels.new_pool(checkpoint.spec.memories, 6))
 
 
 # A GGUF file has no place for what these have: another activation, dense layers, and another clamp.

@@ -9,13 +9,13 @@ Disk caches are keyed by these settings. Give a new one a default that changes n
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import WeightFormat
-from tokenloom_kernels.operands import Activation, KVShape
+from tokenloom_kernels.operands import Activation, KVShape, StateShape
 
 
 class CheckpointError(Exception):
@@ -54,13 +54,14 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     sinks: bool = False  # each head's softmax has one more score, which is learned (gpt-oss)
+    gated: bool = False  # one more matrix says how much of the heads' results goes on (Qwen3.5)
     # These three are Gemma's.
     normed_values: bool = False  # RMSNorm without a gain on each value head
     keys_as_values: bool = False  # the keys' matrix makes the values too
     borrows_from: int | None = None  # the earlier layer whose keys and values it reads, having none itself
 
     @property
-    def kv_shape(self) -> KVShape:
+    def memory(self) -> KVShape:
         return KVShape(self.kv_heads, self.head_size)
 
     @property
@@ -79,7 +80,40 @@ class AttentionSpec:
             modules["key_norm"] = Module((self.head_size,))
         if self.sinks:
             modules["sinks"] = Module((self.heads,))
+        if self.gated:
+            modules["attention_gate"] = Module((queries,), hidden, self.qkv_bias)
         return modules | {"out": Module((hidden,), queries, self.out_bias)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaSpec:
+    """Gated DeltaNet: a mixer with a state of fixed size in place of keys and values."""
+
+    key_heads: int  # for queries and keys. Each serves several value heads
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # how many tokens its convolution spans
+    tiled: bool = False  # value head h has key head h % key_heads, as in GGUF files
+    borrows_from: ClassVar[None] = None
+
+    @property
+    def memory(self) -> StateShape:
+        return StateShape(self.value_heads, self.key_size, self.value_size, self.taps)
+
+    def modules(self, hidden: int) -> dict[str, Module]:
+        values = self.value_heads * self.value_size
+        channels = 2 * self.key_heads * self.key_size + values
+        return {
+            "delta_qkv": Module((channels,), hidden),
+            "delta_gate": Module((values,), hidden),
+            "delta_rates": Module((self.value_heads,) * 2, hidden),  # of writing, and of forgetting
+            "convolution": Module((channels * self.taps,)),  # each channel's taps, oldest first
+            "decay_rates": Module((self.value_heads,)),  # below 0
+            "decay_biases": Module((self.value_heads,)),
+            "delta_norm": Module((self.value_size,)),
+            "delta_out": Module((hidden,), values),
+        }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,6 +144,7 @@ class ExpertsSpec:
     gains: bool = False  # each expert has a number that multiplies its shares
     router_bias: bool = False
     shared: DenseSpec | None = None  # one more, which every token goes through
+    shared_gate: bool = False  # a token takes only a share of that one's result
 
     def modules(self, hidden: int) -> dict[str, Module]:
         modules = {"router": Module((self.count,), hidden, self.router_bias)}
@@ -117,6 +152,8 @@ class ExpertsSpec:
             modules[f"experts_{name}"] = module._replace(experts=self.count)
         if self.gains:
             modules["expert_gains"] = Module((self.count,))
+        if self.shared_gate:
+            modules["shared_gate"] = Module((1,), hidden)
         return modules | (self.shared.modules(hidden) if self.shared else {})
 
     @property
@@ -153,7 +190,7 @@ class GemmaMLPSpec:
 
 
 # The kinds of mixer and of MLP that there are. A new kind joins one of these as a union.
-MixerSpec: TypeAlias = AttentionSpec
+MixerSpec: TypeAlias = AttentionSpec | DeltaSpec
 MLPSpec: TypeAlias = DenseSpec | ExpertsSpec | GemmaMLPSpec
 
 
@@ -183,9 +220,9 @@ class ModelSpec:
     logit_cap: float | None = None  # logits are then bent, to stay within this of zero
 
     @property
-    def kv_shapes(self) -> list[KVShape]:
-        """One for each layer that has keys and values of its own. Those that borrow come after them all."""
-        return [layer.mixer.kv_shape for layer in self.layers if layer.mixer.borrows_from is None]
+    def memories(self) -> list[KVShape | StateShape]:
+        """One for each layer that has a memory of its own. Those that borrow come after them all."""
+        return [layer.mixer.memory for layer in self.layers if layer.mixer.borrows_from is None]
 
     @property
     def hint_size(self) -> int:

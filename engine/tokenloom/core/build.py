@@ -102,7 +102,7 @@ def build_runners(
     weight_sizes = [weight_bytes(model.spec, formats, dtype) for model, formats in models]
     check_weights_fit(models[0][0], dtype, weight_sizes, free, cuda)
     taken = sum(weight_sizes)
-    block_bytes = sum(kernels.block_elements(spec.kv_shapes) * dtype.itemsize for spec in specs)
+    block_bytes = sum(kernels.lay_out(spec.memories).page_bytes for spec in specs)
     sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
     if kernels.self_test:
         for model, formats in models:

@@ -92,7 +92,7 @@ class ExampleCalls(ExampleInputs):
 
     def rotate_and_store(self) -> Iterator[Results]:
         spec, batch = self.mixer, self.padded
-        pool = self.ops.new_pool([spec.kv_shape], BLOCKS)
+        pool = self.ops.new_pool([spec.memory], BLOCKS)
         pool.blocks.zero_()
         (kv,) = pool.layers
         positions = max(length for _, length in STEP)
@@ -118,7 +118,7 @@ class ExampleCalls(ExampleInputs):
     def attend(self, *batches: PagedBatch) -> list[Tensor]:
         """The first batch fills the pool, and the last has the most tokens."""
         spec = self.mixer
-        kv = filled_pool(self.ops, [spec.kv_shape], batches[0], BLOCKS).layers[0]
+        kv = filled_pool(self.ops, [spec.memory], batches[0], BLOCKS).layers[0]
         for part in (kv.keys, kv.values):
             part.copy_(part.to(self.tested.dtype))
         q, scale = 2 * self.noise(len(batches[-1].slots), spec.heads * spec.head_size), spec.head_size**-0.5

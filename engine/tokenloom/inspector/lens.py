@@ -71,7 +71,7 @@ def look(decoder: Decoder, tokens: list[int]) -> Look:
     blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, 1, count)
     staging = Staging(shape, count, lens.device)
     staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=1)], shape)
-    pool = lens.new_pool(decoder.spec.kv_shapes, len(blocks))
+    pool = lens.new_pool(decoder.spec.memories, len(blocks))
     replace(decoder, kernels=lens).forward(staging.batch(shape), pool)
     logits = decoder.head(lens, normalise(torch.stack(lens.streams), decoder.final_norm))
     return Look(lens.weights, logits.cpu())

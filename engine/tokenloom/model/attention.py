@@ -24,15 +24,18 @@ class Attention:
     head_norms: tuple[Norm, Norm] | None  # for the queries and the keys, in some families
     rotary: Tensor | None  # by how much each position turns its queries and keys. GPT-2 has none
     sinks: Tensor | None  # a score for each head that stands for no token, in gpt-oss
+    gate: Matrix | None  # how much of each number of the heads' results goes on, in Qwen3.5
     out: Matrix
 
     def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor:
-        spec = self.spec
+        spec, batch = self.spec, batch.for_table(memory.table)
         qkv = ops.project(x, self.qkv)
         # This stores the new keys and values in the pool, beside the old, and hands back the queries.
         queries = ops.rotate_and_store(qkv, memory, batch, self.rotary, self.head_norms, spec.normed_values)
         # A decoder is causal: a token sees none after it. With a window it sees only the latest before it.
         gathered = ops.attention(queries, memory, batch, spec.scale, spec.causal, spec.window, self.sinks)
+        if self.gate:
+            gathered = ops.gate(gathered, ops.linear(x, self.gate))
         return ops.linear(gathered, self.out)
 
 
@@ -41,7 +44,7 @@ class BorrowingAttention(Attention):
     """It makes only queries. The keys and values in its memory are those that an earlier layer stored."""
 
     def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor:
-        spec, unturned = self.spec, ops.project(x, self.qkv)
+        spec, batch, unturned = self.spec, batch.for_table(memory.table), ops.project(x, self.qkv)
         queries = ops.rotate_and_store(unturned, memory.without_heads(), batch, self.rotary, self.head_norms)
         gathered = ops.attention(queries, memory, batch, spec.scale, spec.causal, spec.window, self.sinks)
         return ops.linear(gathered, self.out)
@@ -56,5 +59,6 @@ def load_attention(spec: AttentionSpec, read: WeightReader) -> Attention:
         head_norms=(read.norm("query_norm"), read.norm(key_norm)) if spec.head_norms else None,
         rotary=read.rotary_table(spec.rotary) if spec.rotary else None,
         sinks=read.vector("sinks") if spec.sinks else None,
+        gate=read.matrix("attention_gate") if spec.gated else None,
         out=read.matrix("out"),
     )

@@ -9,21 +9,24 @@ The decoder doesn't know which kinds of mixer and MLP it has. `loading.py` build
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from tokenloom.model.ends import Embedding, Head
 from tokenloom.model.rows import Rows
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import KVLayer, KVPool, Matrix, Norm, PagedBatch
+from tokenloom_kernels.operands import KVPool, Matrix, Norm, PagedBatch
 from tokenloom_weights.spec import ModelSpec
 
 
 class Mixer(Protocol):
-    """Moves information between tokens, as `Attention` does. `memory` holds what earlier tokens left."""
+    """Moves information between tokens, as `Attention` does.
 
-    def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: KVLayer) -> Tensor: ...
+    `memory` holds what earlier tokens left: a view of the pool, of the kind that its spec asks for.
+    """
+
+    def __call__(self, ops: Kernels, x: Tensor, batch: PagedBatch, memory: Any) -> Tensor: ...
 
 
 class FeedForward(Protocol):

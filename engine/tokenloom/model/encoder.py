@@ -48,7 +48,7 @@ class Encoder:
         parts, batch = self._parts, whole_texts(texts)
         ops, spec = parts.kernels, parts.spec
         assert parts.positions
-        (memory,) = ops.new_pool(spec.kv_shapes[:1], len(batch.block_ids)).layers  # every layer's in turn
+        (memory,) = ops.new_pool(spec.memories[:1], len(batch.block_ids)).layers  # every layer's in turn
         x = ops.add_norm(
             parts.embedding(ops, batch.token_ids),
             ops.embed(parts.positions, batch.positions),

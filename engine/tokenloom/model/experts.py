@@ -29,10 +29,16 @@ class Experts:
     up: tuple[Stack, ...]  # two, if the gates and the values differ in format
     down: Stack
     shared: Dense | None
+    shared_gate: Matrix | None  # how much of the shared expert's result a token takes
 
     def __call__(self, ops: Kernels, x: Tensor, rows: Rows) -> Tensor:
         update = self.consult(ops, x, self.choose(ops, x, rows))
-        return ops.add_scale(update, self.shared(ops, x, rows), 1.0) if self.shared else update
+        if not self.shared:
+            return update
+        shared = self.shared(ops, x, rows)
+        if self.shared_gate:
+            shared = ops.gate(shared, ops.linear(x, self.shared_gate))
+        return ops.add_scale(update, shared, 1.0)
 
     def choose(self, ops: Kernels, x: Tensor, rows: Rows) -> Routes:
         # The scores stay in fp32, as logits do. In 16 bits many of them would tie.
@@ -55,4 +61,5 @@ def load_experts(spec: ExpertsSpec, read: WeightReader) -> Experts:
         up=read.stacks("experts_up"),
         down=down,
         shared=load_dense(spec.shared, read) if spec.shared else None,
+        shared_gate=read.matrix("shared_gate") if spec.shared_gate else None,
     )

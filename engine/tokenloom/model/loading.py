@@ -6,8 +6,8 @@ in a `LayerSpec`. The decoder's loop stays as it is. Two things take more:
 
 - Arithmetic that no operation does yet needs a new one, in `tokenloom_kernels/interface.py` and in each back
   end, and a check in `devices/checks.py`. Plain PyTorch won't do: a recorded step replays only operations.
-- Keys and values are the only kind of memory so far. A mixer with a recurrent state also needs room for that
-  in the pool, and a way for `cache/`, wrong guesses and a failed step to go back to an earlier state.
+- A mixer remembers keys and values, or a state like that of `delta.py`. Any other kind of memory needs a
+  place in `tokenloom_kernels/pages.py`. `cache/states.py` keeps any that can't be rewound.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from typing import Any
 
 from tokenloom.model.attention import load_attention
 from tokenloom.model.decoder import Decoder, FeedForward, Layer, Mixer
+from tokenloom.model.delta import load_delta
 from tokenloom.model.dense import load_dense
 from tokenloom.model.ends import CappedHead, Embedding, Head, ScaledEmbedding
 from tokenloom.model.experts import load_experts
@@ -22,9 +23,20 @@ from tokenloom.model.gemma import NormedMixer, load_gemma_mlp
 from tokenloom.model.quantisation import Formats
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
-from tokenloom_weights.spec import AttentionSpec, DenseSpec, ExpertsSpec, GemmaMLPSpec, LayerSpec, Weights
+from tokenloom_weights.spec import (
+    AttentionSpec,
+    DeltaSpec,
+    DenseSpec,
+    ExpertsSpec,
+    GemmaMLPSpec,
+    LayerSpec,
+    Weights,
+)
 
-MIXERS: dict[type, Callable[[Any, WeightReader], Mixer]] = {AttentionSpec: load_attention}
+MIXERS: dict[type, Callable[[Any, WeightReader], Mixer]] = {
+    AttentionSpec: load_attention,
+    DeltaSpec: load_delta,
+}
 MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {
     DenseSpec: load_dense,
     ExpertsSpec: load_experts,

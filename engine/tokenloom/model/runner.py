@@ -14,6 +14,7 @@ from tokenloom.model.decoder import Decoder
 from tokenloom.model.staging import Staging, shape_of
 from tokenloom.plan import Chunk, RowSampling, SampledToken, Step
 from tokenloom_kernels.operands import PagedBatch, StepShape
+from tokenloom_kernels.pages import MemoryShape
 
 
 class Picks(NamedTuple):
@@ -37,12 +38,23 @@ class Picks(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, blocks: int, largest: StepShape, context: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        pages: int,
+        largest: StepShape,
+        context: int,
+        memories: Sequence[MemoryShape] = (),
+    ) -> None:
+        """`memories` says how each layer's is kept in the pool. By default, as the spec has it."""
         self.decoder, self.kernels, self.largest = decoder, decoder.kernels, largest
         self.context = context
         self.queues_work = self.kernels.device.type == "cuda"  # or else each call computes before it returns
-        self.pool = self.kernels.new_pool(decoder.spec.kv_shapes, blocks)
-        self._staging = Staging(largest, context, self.kernels.device)
+        memories = memories or decoder.spec.memories
+        self.layout, self.pool = self.kernels.lay_out(memories), self.kernels.new_pool(memories, pages)
+        self._staging = Staging(
+            largest, context, self.kernels.device, self.layout.window_pages, self.layout.state_pages
+        )
         # A recording is `Decoder.forward`, run once at the start while the back end noted each operation.
         # Replaying it does the same operations on whatever has been staged since, with no Python between.
         self.recordings: dict[StepShape, Callable[[], Tensor]] = {}

@@ -2,11 +2,12 @@
 
 A recorded step holds addresses, so its inputs must stay where they are. And being one buffer, they reach a
 GPU in one copy. Fields of bounded length come first, each in its own place, and then the block tables, so
-the copy can stop where they do. The sampling settings lie last, and follow while the model runs.
+the copy can stop where they do. A state's list of pages lies among them. The sampling settings lie last,
+and follow while the model runs.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -22,6 +23,7 @@ SAMPLING_WORDS = 2**20
 NO_EDITS = LogitEdits(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 Filters = tuple[float, int, float, float]
+Field = tuple[str, list[int], int]  # its name, its values, and what it is padded with
 
 
 def shape_of(chunks: Sequence[Chunk]) -> StepShape:
@@ -37,6 +39,39 @@ def field_lengths(shape: StepShape) -> dict[str, int]:
         **dict.fromkeys(["lengths", "table_starts"], shape.sequences),
         "output_rows": shape.outputs,
     }
+
+
+def window_field_lengths(shape: StepShape, tables: int) -> dict[str, int]:
+    kinds = {"slots": shape.tokens, "table_starts": shape.sequences}
+    return {f"{name} {table}": length for table in range(tables) for name, length in kinds.items()}
+
+
+def window_fields(chunks: Sequence[Chunk], tables: int, block_ids: "array[int]") -> Iterator[Field]:
+    """It adds their block tables to `block_ids`."""
+    for table in range(tables):
+        slots, table_starts = [], []
+        for chunk in chunks:
+            blocks, positions = chunk.windows[table], range(chunk.start, chunk.stop)
+            slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+            table_starts.append(len(block_ids))
+            block_ids.extend(blocks)
+        yield f"slots {table}", slots, -1
+        yield f"table_starts {table}", table_starts, 0
+
+
+def state_fields(chunks: Sequence[Chunk], block_ids: "array[int]") -> Iterator[Field]:
+    """It adds their lists of pages to `block_ids`."""
+    sources, targets = [], []
+    for chunk in chunks:
+        sources.append(len(block_ids) if chunk.state else -1)
+        block_ids.extend(chunk.state)
+        own = [-1] * len(chunk.tokens)
+        for position, pages in chunk.states_after:
+            own[position - 1 - chunk.start] = len(block_ids)
+            block_ids.extend(pages)
+        targets += own
+    yield "state_sources", sources, -1
+    yield "state_targets", targets, -1
 
 
 def sampling_arrays(rows: Sequence[RowSampling]) -> dict[str, NDArray]:
@@ -72,11 +107,20 @@ def aligned(words: int) -> int:
 
 
 class Staging:
-    def __init__(self, largest: StepShape, context: int, device: torch.device) -> None:
-        lengths = field_lengths(largest)
+    def __init__(
+        self,
+        largest: StepShape,
+        context: int,
+        device: torch.device,
+        window_pages: int = 0,
+        state_pages: int = 0,
+    ) -> None:
+        self._window_tables, self._has_states = window_pages, state_pages > 0
+        lengths = self._lengths(largest)
         starts = accumulate(map(aligned, lengths.values()), initial=0)
         self._starts = dict(zip([*lengths, "block_ids"], starts, strict=True))
-        table_words = largest.sequences * -(-context // BLOCK_SIZE)
+        table_words = (1 + window_pages) * largest.sequences * -(-context // BLOCK_SIZE)
+        table_words += state_pages * (largest.sequences + largest.tokens)
         self._sampling_start = self._starts["block_ids"] + aligned(table_words)
         words = self._sampling_start + SAMPLING_WORDS
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -91,9 +135,13 @@ class Staging:
 
     def batch(self, shape: StepShape) -> PagedBatch:
         """Views of the device's buffer, which see whatever is sent later."""
-        fields = {name: self._device[self._starts[name] :][:n] for name, n in field_lengths(shape).items()}
+        fields = {name: self._device[self._starts[name] :][:n] for name, n in self._lengths(shape).items()}
+        tables = range(self._window_tables)
+        windows = tuple(
+            (fields.pop(f"slots {table}"), fields.pop(f"table_starts {table}")) for table in tables
+        )
         block_ids = self._device[self._starts["block_ids"] :]
-        return PagedBatch(**fields, block_ids=block_ids, max_queries=shape.queries)
+        return PagedBatch(**fields, block_ids=block_ids, max_queries=shape.queries, windows=windows)
 
     def write_chunks(self, chunks: Sequence[Chunk], padded: StepShape) -> None:
         if self._sent is not None:
@@ -115,7 +163,7 @@ class Staging:
             lengths.append(position)
             table_starts.append(len(block_ids))
             block_ids.extend(blocks)  # a sequence's table is an array too, so this is one copy of memory
-        room = field_lengths(padded)
+        room = self._lengths(padded)
         for name, values, padding in (
             ("sizes", [len(token_ids), len(chunks), len(output_rows)], 0),
             ("token_ids", token_ids, 0),
@@ -125,6 +173,8 @@ class Staging:
             ("lengths", lengths, 0),
             ("table_starts", table_starts, 0),
             ("output_rows", output_rows, 0),
+            *(window_fields(chunks, self._window_tables, block_ids) if self._window_tables else ()),
+            *(state_fields(chunks, block_ids) if self._has_states else ()),
         ):
             start, rest = self._starts[name], array("i", [padding]) * (room[name] - len(values))
             self._words[start : start + room[name]] = array("i", values) + rest
@@ -154,6 +204,12 @@ class Staging:
         self._filters, self._keys_start = filters, starts[list(fields).index("noise_keys")]
         self._send(self._sampling_start, end)
         return self._settings
+
+    def _lengths(self, shape: StepShape) -> dict[str, int]:
+        lengths = field_lengths(shape) | window_field_lengths(shape, self._window_tables)
+        if self._has_states:
+            lengths |= {"state_sources": shape.sequences, "state_targets": shape.tokens}
+        return lengths
 
     def _send(self, start: int, stop: int) -> None:
         if self._sent is not None:

@@ -25,12 +25,11 @@ from tokenloom_kernels.cpu.memory import (
     named_for,
     prefetch,
     round_up,
-    untouched,
 )
 from tokenloom_kernels.cpu.scratch import FREE, ZEROS
 from tokenloom_kernels.cpu.tile import STRIP, add_outer, load_tile, store_tile
 from tokenloom_kernels.cpu.vector import LANES, exp, load, max_lane, maximum, splat, store, sum_lanes
-from tokenloom_kernels.operands import BLOCK_SIZE, MAX_HEAD_SIZE, KVLayer, KVPool, KVShape
+from tokenloom_kernels.operands import BLOCK_SIZE, MAX_HEAD_SIZE, KVLayer, KVShape
 
 SEGMENT = 8 * BLOCK_SIZE
 TASK_ROWS = 8 * TILE_ROWS
@@ -46,29 +45,22 @@ TOTALS = PEAKS + TASK_ROWS
 assert TOTALS + TASK_ROWS <= FREE
 
 
-def head_elements(shape: KVShape) -> int:
-    return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, BLOCK_SIZE))
+def head_bytes(shape: KVShape, dtype: torch.dtype) -> int:
+    return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, BLOCK_SIZE)) * dtype.itemsize
 
 
-def block_elements(layers: Sequence[KVShape]) -> int:
-    used = sum(shape.kv_heads * head_elements(shape) for shape in layers)
+def block_bytes(layers: Sequence[KVShape], dtype: torch.dtype) -> int:
+    used = sum(shape.kv_heads * head_bytes(shape, dtype) for shape in layers)
     # An odd number of heads' worth, or one head's blocks would all compete for the same cache sets.
-    head = math.gcd(*map(head_elements, layers))
-    return (used // head | 1) * head
+    head = math.gcd(*(head_bytes(shape, dtype) for shape in layers))
+    return (used // head | 1) * head if layers else 0
 
 
-def new_pool(layers: Sequence[KVShape], blocks: int, dtype: torch.dtype) -> KVPool:
-    size = blocks * block_elements(layers) * dtype.itemsize
-    memory = untouched(size, huge=True).view(dtype).view(blocks, -1)
-    views, start = [], 0
-    for shape in layers:
-        stop = start + shape.kv_heads * head_elements(shape)
-        heads = memory[:, start:stop].unflatten(1, (shape.kv_heads, -1))
-        keys = heads[..., : shape.head_size * BLOCK_SIZE].unflatten(2, (-1, BLOCK_SIZE)).mT
-        values = heads[..., shape.head_size * BLOCK_SIZE :].unflatten(2, (BLOCK_SIZE, -1))
-        views.append(KVLayer(keys, values[..., : shape.head_size]))
-        start = stop
-    return KVPool(memory, tuple(views))
+def kv_layer(memory: torch.Tensor, shape: KVShape, dtype: torch.dtype) -> KVLayer:
+    heads = memory.view(dtype).unflatten(1, (shape.kv_heads, -1))
+    keys = heads[..., : shape.head_size * BLOCK_SIZE].unflatten(2, (-1, BLOCK_SIZE)).mT
+    values = heads[..., shape.head_size * BLOCK_SIZE :].unflatten(2, (BLOCK_SIZE, -1))
+    return KVLayer(keys, values[..., : shape.head_size])
 
 
 class Attention(NamedTuple):

@@ -12,15 +12,15 @@ from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.blocks import layout as block_layout
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.matrices import PACKERS, experts_layout, layout_of
-from tokenloom_kernels.cpu.memory import DTYPE_TAGS, Arena
+from tokenloom_kernels.cpu.memory import DTYPE_TAGS, Arena, untouched
 from tokenloom_kernels.cpu.team import Team, usable_cores
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (
     Activation,
     ClampedSwiglu,
+    DeltaRule,
     KVLayer,
-    KVPool,
     KVShape,
     Matrix,
     Norm,
@@ -30,6 +30,7 @@ from tokenloom_kernels.operands import (
     SampleBatch,
     Scores,
     Stack,
+    StateLayer,
     StepShape,
 )
 
@@ -68,11 +69,17 @@ class CpuKernels(Kernels):
     def strip(self, matrix: Matrix) -> int:
         return layout_of(matrix.format).strip
 
-    def block_elements(self, layers: Sequence[KVShape]) -> int:
-        return attention.block_elements(layers)
+    def layer_bytes(self, shape: KVShape) -> int:
+        return shape.kv_heads * attention.head_bytes(shape, self.dtype)
 
-    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
-        return attention.new_pool(layers, blocks, self.dtype)
+    def block_bytes(self, layers: Sequence[KVShape]) -> int:
+        return attention.block_bytes(layers, self.dtype)
+
+    def kv_layer(self, memory: Tensor, shape: KVShape) -> KVLayer:
+        return attention.kv_layer(memory, shape, self.dtype)
+
+    def new_pages(self, count: int, size: int) -> Tensor:
+        return untouched(count * size, huge=True).view(count, size)
 
     def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
         return [largest]
@@ -223,6 +230,14 @@ class CpuKernels(Kernels):
     def cap(self, logits: Tensor, limit: float) -> Tensor:
         logits = padded(logits)
         return self._assembler.issue(rowwise.Cap(logits, logits.stride(0), logits.shape[1], limit), logits)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

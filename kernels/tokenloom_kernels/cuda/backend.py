@@ -1,11 +1,10 @@
 """The operations on the current NVIDIA GPU: cuBLAS for most matrix products, Triton for the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tokenloom_kernels import plain_pool
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.cuda import block_layout, block_weights, experts, matmul, rowwise, sampling, scoring
@@ -20,10 +19,9 @@ from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.operands import (
     Activation,
+    DeltaRule,
     DeviceError,
     KVLayer,
-    KVPool,
-    KVShape,
     Matrix,
     Norm,
     PagedBatch,
@@ -32,6 +30,7 @@ from tokenloom_kernels.operands import (
     SampleBatch,
     Scores,
     Stack,
+    StateLayer,
     StepShape,
 )
 
@@ -91,12 +90,6 @@ class CudaKernels(Kernels):
         if isinstance(matrix.format, BlockFormat):
             return self.embed(matrix, torch.arange(start, stop, dtype=torch.int32, device=self.device))
         return super().unpack_rows(matrix, start, stop)
-
-    def block_elements(self, layers: Sequence[KVShape]) -> int:
-        return plain_pool.block_elements(layers)
-
-    def new_pool(self, layers: Sequence[KVShape], blocks: int) -> KVPool:
-        return plain_pool.new_pool(layers, blocks, self.dtype, self.device)
 
     def recorded_shapes(self, largest: StepShape) -> list[StepShape]:
         return bucket_shapes(largest) if self._capture else []
@@ -195,6 +188,14 @@ class CudaKernels(Kernels):
 
     def cap(self, logits: Tensor, limit: float) -> Tensor:
         return rowwise.cap(logits, limit)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

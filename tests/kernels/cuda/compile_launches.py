@@ -224,7 +224,7 @@ def run_steps(model: Model, kernels: CudaKernels) -> None:
     spec = SPECS[model.name]
     format = INT8 if model.int8 else FLOAT
     formats = {name: [part._replace(format=format)] for name, (part,) in choose_formats(Shapes(spec)).items()}
-    decoder, pool = load_decoder(Shapes(spec), kernels, 64, formats), kernels.new_pool(spec.kv_shapes, BLOCKS)
+    decoder, pool = load_decoder(Shapes(spec), kernels, 64, formats), kernels.new_pool(spec.memories, BLOCKS)
     for step in STEPS:
         logits = decoder.forward(paged_batch(step, BLOCKS, device="meta"), pool)
         batch = settings(len(step), 1, 0, 1, 0, edits=2)

@@ -228,7 +228,7 @@ def test_random_batches_match_and_stay_inside_their_scratch(seed: int, scratch: 
 def test_a_block_beyond_32_bit_offsets_is_found() -> None:
     case = Case([(2, BLOCK_SIZE)], kv_heads=1)
     shape = [KVShape(kv_heads=1, head_size=32)] * 16
-    last = 2**31 // case.kernels.block_elements(shape)
+    last = 2**31 * case.kernels.dtype.itemsize // case.kernels.block_bytes(shape)
     far = case.kernels.new_pool(shape, last + 1).layers[0]  # 4 GB of addresses, of which one block is touched
     block = int(case.batch.block_ids[0])
     far.keys[last], far.values[last] = case.kv.keys[block], case.kv.values[block]
