@@ -11,8 +11,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from tokenloom_kernels import int8_kv
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import BLOCK_SIZE, KVPool, KVShape, PagedBatch
+from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVPool, KVShape, PagedBatch
 
 
 def paged_batch(
@@ -63,7 +64,8 @@ def filled_pool(
 ) -> KVPool:
     """A pool in the back end's own layout: normal noise in the batch's slots, and NaN in the rest.
 
-    The noise depends on the seed and the lengths, not on the layout or the block tables.
+    The noise depends on the seed and the lengths, not on the layout or the block tables. In int8 it is
+    rounded, and the rest has NaN for its scales.
     """
     pool = kernels.new_pool(layers, blocks)
     generator = torch.Generator().manual_seed(seed)
@@ -74,9 +76,16 @@ def filled_pool(
         live.append(table * BLOCK_SIZE + positions % BLOCK_SIZE)
     slots = torch.cat(live).to(pool.blocks.device)
     for layer, shape in zip(pool.layers, layers, strict=True):
-        for part in (layer.keys, layer.values):
+        assert isinstance(layer, KVLayer)
+        for part, scales in ((layer.keys, layer.key_scales), (layer.values, layer.value_scales)):
             noise = torch.randn(len(slots), shape.kv_heads, shape.head_size, generator=generator)
-            part.fill_(math.nan)
+            if scales is None:
+                part.fill_(math.nan)
+            else:
+                noise, steps = int8_kv.quantise(noise)
+                part.fill_(-128)
+                scales.fill_(math.nan)
+                scales[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = steps.to(scales)
             part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = noise.to(part)
     return pool
 

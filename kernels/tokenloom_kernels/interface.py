@@ -99,6 +99,9 @@ class Kernels(ABC):
         `rotary`: [positions, turned] fp32, cosines then sines. Either is skipped if it is None. Only a
         head's first `turned` numbers are turned. With `normed_values` each value head is normalised too,
         with the eps of `head_norms` and no gain.
+
+        If `kv` is int8, even with no heads, each query and key head is then mixed, and each key and value
+        head is rounded from fp32 and stored with its scale. `int8_kv.py` has the arithmetic.
         """
 
     @abstractmethod
@@ -120,6 +123,8 @@ class Kernels(ABC):
         window of all its sequence's queries may have been given up: its entry then names any page.
 
         `sinks` is [heads] fp32: one more score in each head's softmax. It isn't scaled, and its value is 0.
+
+        If `kv` is int8, a key or value is its whole numbers times its scale. Nothing is mixed here.
         """
 
     @abstractmethod
@@ -241,7 +246,7 @@ class Kernels(ABC):
             yield self.unpack_rows(matrix, start, min(start + SLAB, matrix.outputs))
 
     def layer_bytes(self, shape: KVShape) -> int:
-        """One layer's share of a block."""
+        """One layer's share of a block: a multiple of 64."""
         return plain_pool.layer_bytes(shape, self.dtype)
 
     def block_bytes(self, layers: Sequence[KVShape]) -> int:

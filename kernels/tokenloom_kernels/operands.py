@@ -113,15 +113,24 @@ class KVLayer:
     keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size]
     table: int = 0  # which of a sequence's block tables leads to its blocks
+    # Where keys and values are int8 (see `int8_kv.py`), these are [blocks, kv_heads, BLOCK_SIZE] fp32.
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+
+    @property
+    def int8(self) -> bool:
+        return self.key_scales is not None
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
         """All that it stores. Each begins with [blocks, kv_heads, BLOCK_SIZE]."""
-        return self.keys, self.values
+        parts = (self.keys, self.values, self.key_scales, self.value_scales)
+        return tuple(part for part in parts if part is not None)
 
     def without_heads(self) -> "KVLayer":
         """For a layer that has only queries, and so stores nothing."""
-        return KVLayer(self.keys[:, :0], self.values[:, :0])
+        keys, values, *scales = (part[:, :0] for part in self.parts)
+        return KVLayer(keys, values, self.table, *scales)
 
 
 class StateShape(NamedTuple):

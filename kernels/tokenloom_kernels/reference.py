@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels import delta, int8
+from tokenloom_kernels import delta, int8, int8_kv
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_kernels.interface import NO_TOKEN, Kernels
@@ -101,10 +101,15 @@ class ReferenceKernels(Kernels):
                 v = normalise(v, replace(head_norms[0], weight=v.new_ones(head_size)))
         if rotary is not None:
             q, k = rotate(q, rotary[batch.positions]), rotate(k, rotary[batch.positions])
+        stored = [k, v]
+        if kv.int8:
+            q, k = int8_kv.mix(q), int8_kv.mix(k)
+            (k, key_scales), (v, value_scales) = int8_kv.quantise(k), int8_kv.quantise(v)
+            stored = [k, v, key_scales, value_scales]
         real = batch.slots >= 0  # a padding token has the slot -1
         block, offset = batch.slots[real] // BLOCK_SIZE, batch.slots[real] % BLOCK_SIZE
-        kv.keys[block, :, offset] = k[real].to(kv.keys.dtype)
-        kv.values[block, :, offset] = v[real].to(kv.values.dtype)
+        for part, new in zip(kv.parts, stored, strict=True):
+            part[block, :, offset] = new[real].to(part.dtype)
         return q.flatten(1).to(self.dtype)
 
     def attention(
@@ -129,7 +134,9 @@ class ReferenceKernels(Kernels):
                     table, length = table[behind:], length - behind * BLOCK_SIZE
                 queries = q[rows].float().unflatten(1, (-1, head_size)).transpose(0, 1)
                 heads = len(queries)
-                keys, values = (gather(part, table, length, heads) for part in (kv.keys, kv.values))
+                keys, values, *scales = (gather(part, table, length, heads) for part in kv.parts)
+                if kv.int8:
+                    keys, values = keys * scales[0][..., None], values * scales[1][..., None]
                 weights = attention_weights(queries, keys, scale, causal, window, sinks)
                 out[rows] = (weights @ values).transpose(0, 1).flatten(1).to(out.dtype)
         return out
@@ -266,7 +273,7 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
 
 
 def gather(part: Tensor, table: Tensor, length: int, heads: int) -> Tensor:
-    """[heads, length, head_size] fp32: one sequence's keys or values, repeated for each query head."""
+    """[heads, length, ...] fp32: one sequence's keys, values or scales, repeated for each query head."""
     in_order = part[table].transpose(0, 1).flatten(1, 2)[:, :length]
     return in_order.float().repeat_interleave(heads // len(in_order), dim=0)
 
