@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cpu import attention, experts, rowwise, sampling, scoring
+from tokenloom_kernels.cpu import attention, delta, experts, gate, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.blocks import layout as block_layout
 from tokenloom_kernels.cpu.forms import FORM
@@ -234,10 +234,11 @@ class CpuKernels(Kernels):
     def gated_delta(
         self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
     ) -> Tensor:
-        raise NotImplementedError
+        qkv, gates, rates = padded(qkv), padded(gates), padded(rates)
+        return delta.gated_delta(self._assembler, qkv, gates, rates, rule, state, batch)
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        raise NotImplementedError
+        return gate.gate(self._assembler, padded(x), padded(gates))
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

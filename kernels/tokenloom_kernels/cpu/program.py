@@ -23,7 +23,7 @@ from tokenloom_kernels.cpu.instruction import decode, encode
 from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
 from tokenloom_kernels.cpu.matmul import Embed, Linear, embed, linear, linear_tasks
 from tokenloom_kernels.cpu.memory import FP32, Pointer, call_at, inlined, kernel, pointer
-from tokenloom_kernels.cpu.routed import PRODUCT, Routed, by_experts
+from tokenloom_kernels.cpu.routed import Routed, by_experts
 from tokenloom_kernels.cpu.rowwise import (
     Activate,
     AddNorm,
@@ -50,15 +50,17 @@ LINEAR, ATTENTION, ADD_NORM, ACTIVATE, ROTATE_AND_STORE, EMBED, TAKE_ROWS, NARRO
 INT8_LINEAR, INT8_EMBED, QUANTISE, JOIN, ADD_SCALE, CAP, ROUTED = range(8, len(OPERATIONS))
 
 # Any other instruction has a kernel that was compiled apart. Its first argument is that kernel's address, and
-# its second is into how many spans its outputs are cut, or one of the two numbers below.
+# its second is into how many spans its outputs are cut, or one of the numbers below. A kernel whose tasks
+# are COUNTED is first given the task COUNT, and answers with `report_count`.
 APART, KERNEL, SPANS = len(OPERATIONS), 0, 1
-BY_ROWS, ONE_TASK = 0, -1
+BY_ROWS, ONE_TASK, COUNTED = 0, -1, -2
+COUNT = -1
 APART_SIGNATURE = types.void(types.CPointer(types.int64), types.int64, types.int64, types.CPointer(FP32))
 
 # The words of an instruction. Its row count is read through a pointer, so one table fits any batch. That
 # counts tokens, and among experts a token has several rows.
 OPERATION, ROWS_AT, ROWS_EACH, FIRST_TASK, END_TASK, ARGUMENTS = range(6)
-WORDS = ARGUMENTS + max(PRODUCT + 1 + OWN_WORDS_LENGTH, *(len(operation._fields) for operation in OPERATIONS))
+WORDS = ARGUMENTS + 32
 
 # The words that the threads share, each on a cache line of its own. The counters only ever rise.
 CLAIMED, DONE, POSTED, TABLE = range(0, 64, 16)
@@ -82,6 +84,7 @@ class Program:
             assert len(encoded) <= OWN_WORDS_LENGTH
             operation, encoded = ROUTED, [*encode(routed), operation, *encoded]
         words = [operation, rows.data_ptr(), each, 0, 0, *encoded]
+        assert len(words) <= WORDS
         self._instructions.append(words + [0] * (WORDS - len(words)))
         self._tensors += [
             value.detach() for value in (rows, *arguments, *(routed or ())) if isinstance(value, Tensor)
@@ -97,11 +100,19 @@ def live_rows(instruction: Pointer) -> int:
     return np.int64(pointer(instruction[ROWS_AT], np.int32(0))[0]).item() * instruction[ROWS_EACH]
 
 
+@inlined
+def report_count(scratch: Pointer, tasks: int) -> None:
+    pointer(scratch, np.int64(0))[0] = tasks
+
+
 @kernel
-def count_tasks(instruction: Pointer, dtype_tag: Any) -> int:
+def count_tasks(instruction: Pointer, scratch: Pointer, dtype_tag: Any) -> int:
     rows, words = live_rows(instruction), instruction + ARGUMENTS
     if instruction[OPERATION] in (LINEAR, INT8_LINEAR):  # their arguments lie alike
         return linear_tasks(decode(Linear, words, dtype_tag).panels, rows)
+    if instruction[OPERATION] == APART and words[SPANS] == COUNTED:
+        call_at(words[KERNEL], words, rows, COUNT, scratch)
+        return pointer(scratch, np.int64(0))[0]
     if instruction[OPERATION] == APART and words[SPANS] != BY_ROWS:
         return 1 if words[SPANS] == ONE_TASK else linear_tasks(words[SPANS], rows)
     if instruction[OPERATION] == ROUTED:
@@ -208,7 +219,7 @@ def compile_work(sources: str) -> Callable[..., None]:
         for index in range(length):
             instruction = pointer(table_at, np.int64(0)) + index * WORDS
             instruction[FIRST_TASK] = end
-            end += count_tasks(instruction, dtype_tag)
+            end += count_tasks(instruction, scratch, dtype_tag)
             instruction[END_TASK] = end
         board[TABLE] = table_at
         atomic_add(board + POSTED, end - board[POSTED])
@@ -221,7 +232,7 @@ def compile_work(sources: str) -> Callable[..., None]:
 def sources_digest(*more: Path) -> str:
     package = Path(__file__).parent
     files = sorted([*package.glob("*.py"), *more])
-    files += [package.parent / name for name in ("operands.py", "int8.py", "noise.py")]
+    files += [package.parent / name for name in ("operands.py", "int8.py", "noise.py", "delta.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 
 

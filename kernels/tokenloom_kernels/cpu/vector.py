@@ -260,6 +260,20 @@ def store(typing: Any, place: Any, value: Any) -> Any:
 
 
 @intrinsic
+def stream(typing: Any, place: Any, value: Any) -> Any:
+    """Stores fp32 at a multiple of the vector's size, past the caches, so that the line isn't read first.
+
+    Other threads see it once this one has made an atomic change, as it does at the end of each task.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = builder.store(values[1], builder.bitcast(values[0], FLOATS.as_pointer()), align=4 * LANES)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(place, value), emit
+
+
+@intrinsic
 def load_one(typing: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         wide = widen(builder, broadcast(builder, builder.load(values[0])), place.dtype)

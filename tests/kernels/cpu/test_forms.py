@@ -12,7 +12,8 @@ from tokenloom_kernels.cpu.forms import FEATURES, choose_form
 
 pytestmark = pytest.mark.slow
 
-KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("operations", "blocks", "experts")]
+KERNELS = ("operations", "blocks", "experts", "delta")
+KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in KERNELS]
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
 HASWELL = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+ssse3,+avx,+avx2,+fma,+f16c"}
