@@ -50,7 +50,14 @@ def picks_of(engine, *requests):
 
 
 def assert_no_block_leaked(cache):
-    pool = cache.pool
-    assert sorted([*pool.free, *pool.idle]) == list(range(pool.size))
-    assert not any(pool.holders)
-    assert set(pool.idle) == set(cache.index.entries)
+    """Every page is free, or in one block that eviction can reach: of full attention, a window or a state."""
+    pool, groups = cache.pool, [getattr(cache, name) for name in ("full", "windowed") if hasattr(cache, name)]
+    in_snapshots = {block for snapshot in getattr(cache, "snapshots", ()) for block in snapshot.blocks}
+    cached = [*(block for group in groups for block in group.idle), *in_snapshots]
+    assert sorted([*pool.free, *(page for block in cached for page in pool.pages_of(block))]) == list(
+        range(pool.size)
+    )
+    assert not any(pool.holders) and pool.held == 0
+    assert set(cache.full.idle) == set(cache.full.index.entries)
+    if hasattr(cache, "windowed"):
+        assert {*cache.windowed.idle, *in_snapshots} == set(cache.windowed.index.entries)

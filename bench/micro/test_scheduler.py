@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenloom.cache.paged import PagedCache
+from tokenloom.cache.pool import Group
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.params import SamplingParams
 from tokenloom.plan import SampledToken, results_of
@@ -14,7 +15,10 @@ from tokenloom.request import Request
 
 @pytest.mark.parametrize("blocks", [100, 10_000, 200_000])
 def test_step(benchmark, blocks):
-    cache, params = PagedCache(SimpleNamespace(copy_block=lambda *_: None), blocks, 32, b""), SamplingParams()
+    cache, params = (
+        PagedCache(Group(SimpleNamespace(copy_block=lambda *_: None)), blocks, 32, b""),
+        SamplingParams(),
+    )
     scheduler = Scheduler(cache, 256, 64, 256)
 
     def step():

@@ -29,6 +29,7 @@ class Options:
     threads: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None
+    kv_dtype: Literal["auto", "int8"] = "auto"
     max_step_tokens: int | None = None
     max_queue: int = 1024
     step_timeout: int = 300  # seconds

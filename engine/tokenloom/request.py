@@ -1,15 +1,20 @@
 """What goes into the engine, and what comes out of it. Both speak in token ids, and know no text."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple, Protocol
 
 from tokenloom.params import SamplingParams
-from tokenloom.plan import SampledToken, StepRecord
+from tokenloom.plan import Chunk, SampledToken, StepRecord
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+# A position at which a later prompt is likely to depart from this one: the edge of any message, of a
+# recent one, or of one where the next prompt is likeliest to depart, or the end of the system prompt.
+Landmark = Literal["edge", "recent", "latest", "setup"]
+NEAR = 16  # a landmark also serves prompts that depart up to so many tokens after it
 
 
 class Grammar(Protocol):
@@ -43,6 +48,7 @@ class Request:
     score_prompt: bool = False  # the prompt's own tokens get log-probabilities too
     traced: bool = False  # its outcome lists every step that it took part in
     prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
+    landmarks: Mapping[int, Landmark] = field(default_factory=dict)  # by position
     # Called with each token as it is committed; True ends the reply there.
     should_stop: Callable[[int], bool] | None = None
     arrived: float = field(default_factory=time.perf_counter)
@@ -66,6 +72,9 @@ class SequenceView(Protocol):
     def tokens_left(self) -> int:
         """How many more the reply may have."""
 
+    def place(self, chunk: Chunk) -> Chunk:
+        """The chunk, told where in the pool the sequence's memory lies by now."""
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -74,6 +83,7 @@ class Outcome:
     reason: FinishReason
     generated_tokens: int = 0
     cached_tokens: int = 0
+    found_tokens: int = 0  # that matched cached blocks: more than `cached_tokens` if a snapshot was missing
     computed_tokens: int = 0  # how far its keys and values reached, cached ones included
     drafted: int = 0
     accepted: int = 0

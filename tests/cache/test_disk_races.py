@@ -10,9 +10,9 @@ import torch
 
 from serving import eventually
 from tokenloom.cache import disk, files
-from tokenloom.cache.disk import DiskTier
+from tokenloom.cache.disk import DiskTier, Filed
 from tokenloom.cache.prefix import Entry
-from tokenloom.model.pool_memory import PoolMemory, pinned_buffer
+from tokenloom.model.pool_memory import kv_memory, pinned_buffer
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.operands import KVShape
 from tokenloom_kernels.reference import ReferenceKernels
@@ -47,16 +47,16 @@ class FakeMemory:
         self.blocks = [text_of(block) for block in range(10)]
 
     def copy_block(self, source, target):
-        self.blocks[target] = self.blocks[source]
+        self.blocks[target[0]] = self.blocks[source[0]]
 
     def mark_written(self):
         """Its blocks are written at once."""
 
-    def export_block(self, block, tokens):
-        return memoryview(self.blocks[block])
+    def export_block(self, pages, tokens):
+        return memoryview(self.blocks[pages[0]])
 
-    def import_block(self, block, data):
-        self.blocks[block] = bytes(data)
+    def import_block(self, pages, data):
+        self.blocks[pages[0]] = bytes(data)
 
 
 def text_of(block):
@@ -72,7 +72,7 @@ class Rig:
 
     def __init__(self, folder, monkeypatch):
         self.memory, self.monkeypatch, self.barriers = FakeMemory(), monkeypatch, []
-        self.tier = DiskTier(folder, 3 * files.size_of(entry(0), FakeMemory.block_bytes), None, self.memory)
+        self.tier = DiskTier(folder, 3 * files.size_of(entry(0), FakeMemory.block_bytes), None)
         self.engine, self.closed = ThreadPoolExecutor(1, ENGINE), False
 
     def hold(self, thread, owner, name):
@@ -85,14 +85,17 @@ class Rig:
         """Fails if the call waits for a thread that is held."""
         return self.engine.submit(method, *arguments).result(PATIENCE)
 
+    def keep(self, *entries):
+        self.call(self.tier.keep, [Filed(each, [each.block], self.memory) for each in entries])
+
     def keep_until_held(self, block, owner, name):
         barrier = self.hold(WRITER, owner, name)
-        self.call(self.tier.keep, [entry(block)])
+        self.keep(entry(block))
         barrier.wait()
         return barrier
 
     def save(self, block, scope=SCOPE):
-        self.call(self.tier.keep, [entry(block, scope)])
+        self.keep(entry(block, scope))
         eventually((self.tier.folder / files.name_of(entry(block, scope))).exists)
 
     def overwrite(self, block):
@@ -100,7 +103,7 @@ class Rig:
         self.memory.blocks[block] = b"next"
 
     def load(self, block):
-        found = self.call(self.tier.load, PARENT, [block], 0, SPARE)
+        found = self.call(self.tier.load, PARENT, [block], 0, [SPARE], self.memory)
         return self.memory.blocks[SPARE] if found else None
 
     def close(self):
@@ -129,7 +132,7 @@ def test_no_call_of_the_engine_waits_for_the_writers_copy(rig):
     rig.save(1, OTHER_SCOPE)
     rig.keep_until_held(2, rig.memory, "export_block")
     assert rig.call(rig.tier.forget, OTHER_SCOPE) == 1
-    rig.call(rig.tier.keep, [entry(3)])
+    rig.keep(entry(3))
     rig.overwrite(3)
     # One is in a file, one is still in the pool, and one waits in memory for the writer.
     assert [rig.load(block) for block in (0, 2, 3)] == [text_of(block) for block in (0, 2, 3)]
@@ -153,7 +156,7 @@ def test_a_block_overwritten_when_the_backlog_is_full_is_not_saved(rig, monkeypa
 def test_a_block_kept_again_during_the_writers_copy_is_saved_under_each_text(rig):
     rig.keep_until_held(1, rig.memory, "export_block")
     rig.overwrite(1)
-    rig.call(rig.tier.keep, [entry(5)._replace(block=1)])
+    rig.keep(entry(5)._replace(block=1))
     assert rig.saved() == {1: text_of(1), 5: b"next"}
 
 
@@ -179,9 +182,9 @@ def test_a_scope_forgotten_while_the_writer_has_its_block_leaves_nothing(rig, st
 def test_the_writer_goes_on_while_the_engine_reads_and_a_file_swept_meanwhile_is_a_quiet_miss(rig, caplog):
     rig.save(0)
     writer = rig.keep_until_held(1, rig.memory, "export_block")
-    rig.call(rig.tier.keep, [entry(2), entry(3)])  # which leaves no room for block 0
+    rig.keep(entry(2), entry(3))  # which leaves no room for block 0
     reader = rig.hold(ENGINE, files, "read")
-    load = rig.engine.submit(rig.tier.load, PARENT, [0], 0, SPARE)
+    load = rig.engine.submit(rig.tier.load, PARENT, [0], 0, [SPARE], rig.memory)
     reader.wait()
     writer.lifted.set()
     eventually((rig.tier.folder / files.name_of(entry(3))).exists)
@@ -199,7 +202,7 @@ def test_the_engine_does_not_wait_for_the_writer_to_remove_an_old_file(rig):
     rig.monkeypatch.setattr(
         Path, "unlink", lambda path, **how: (barrier if path.suffix == ".kv" else unlink)(path, **how)
     )
-    rig.call(rig.tier.keep, [entry(3)])
+    rig.keep(entry(3))
     barrier.wait()
     assert (rig.load(0), rig.load(1)) == (None, text_of(1))
 
@@ -218,7 +221,7 @@ def test_a_copy_that_finds_no_pinned_memory_is_a_miss_and_later_blocks_are_saved
         for copy in ("export_block", "import_block"):
             patch.setattr(rig.memory, copy, lambda *_: pinned_buffer(FakeMemory.block_bytes))
         if copier == "writer":
-            rig.call(rig.tier.keep, [entry(1)])
+            rig.keep(entry(1))
             eventually(lambda: caplog.text)
         elif copier == "rescue":
             rig.overwrite(1)
@@ -239,8 +242,8 @@ def test_an_export_clears_the_unused_slots_in_the_copy_and_not_in_the_pool(layou
     )
     pool = kernels.new_pool(shapes, 2)
     pool.blocks[1] = 1
-    memory = PoolMemory(pool)
-    memory.import_block(0, memory.export_block(1, tokens=5))
+    memory = kv_memory(kernels, pool, kernels.lay_out(shapes).places, range(1))
+    memory.import_block([0], memory.export_block([1], tokens=5))
     assert (pool.blocks[1] == 1).all()
     for layer in pool.layers:
         for part in (layer.keys, layer.values):

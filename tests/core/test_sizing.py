@@ -8,6 +8,7 @@ from tokenloom.core.fitting import check_weights_fit, gguf_bytes
 from tokenloom.core.sizing import choose_sizes, default_step_tokens
 from tokenloom.model.quantisation import choose_formats, weight_bytes
 from tokenloom.options import Options
+from tokenloom_kernels.pages import PageLayout
 from tokenloom_weights.checkpoint import open_checkpoint
 from tokenloom_weights.synthetic import RandomFourBitWeights, RandomWeights, spec_of
 
@@ -18,7 +19,12 @@ BLOCK_BYTES = 1_000_000
 def sizes(tiny):
     spec = open_checkpoint(tiny("llama")).spec
     return lambda spare_blocks, **options: choose_sizes(
-        spec, Options(**options), False, BLOCK_BYTES, spare_blocks * BLOCK_BYTES
+        spec,
+        Options(**options),
+        False,
+        PageLayout(BLOCK_BYTES, (), ()),
+        BLOCK_BYTES,
+        spare_blocks * BLOCK_BYTES,
     )
 
 
@@ -29,7 +35,7 @@ def test_the_context_defaults_to_the_most_that_fits(sizes):
 
 
 def test_a_context_that_was_asked_for_may_take_more_than_the_usual_share(sizes):
-    assert sizes(8, max_context=256).blocks == 8
+    assert sizes(8, max_context=256).pages == 8
 
 
 @pytest.mark.parametrize(

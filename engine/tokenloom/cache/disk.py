@@ -18,9 +18,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenloom.cache import files
-from tokenloom.cache.pool import BlockMemory
+from tokenloom.cache.pool import BlockMemory, Pages
 from tokenloom.cache.prefix import Entry, PrefixIndex
 
 BACKLOG_BYTES = 512 << 20  # of blocks that have left the pool and wait for a slow disk
@@ -30,24 +31,31 @@ QUIET_SECONDS = 60  # between warnings of one kind
 log = logging.getLogger(__name__)
 
 
+class Filed(NamedTuple):
+    """A block of the pool that is to have a file."""
+
+    entry: Entry
+    pages: Pages
+    memory: BlockMemory
+
+
 @dataclass(slots=True, eq=False)
 class Stored:
     entry: Entry
     size: int
     used: float  # by the wall clock, which is also the file's time
-    block: int | None = None  # until it is written, it is either in the pool
+    source: Filed | None = None  # until it is written, it is either in the pool
     data: memoryview | None = None  # or here
 
 
 class DiskTier:
-    def __init__(self, root: Path, limit: int, ttl: float | None, memory: BlockMemory) -> None:
-        self.folder, self._limit, self._ttl, self._memory = root / files.FOLDER, limit, ttl, memory
+    def __init__(self, root: Path, limit: int, ttl: float | None) -> None:
+        self.folder, self.limit, self._ttl = root / files.FOLDER, limit, ttl
         self._handle, self._owned = files.open_folder(self.folder), False
         self._index, self._serials = PrefixIndex(), count()
         self._stored: OrderedDict[int, Stored] = OrderedDict()  # least recently used first
         self._todo: OrderedDict[Stored, None] = OrderedDict()  # to write, or to mark as used
         self._in_pool: dict[int, Stored] = {}
-        self._buffer = memoryview(bytearray(memory.block_bytes))
         self._bytes = self._backlog = 0
         self._warned: dict[str, float] = {}
         self._changed, self._closing = threading.Condition(), False
@@ -56,12 +64,13 @@ class DiskTier:
         self._thread = threading.Thread(target=self._run, name="tokenloom-disk", daemon=True)
         self._thread.start()
 
-    def keep(self, entries: list[Entry]) -> None:
+    def keep(self, blocks: list[Filed]) -> None:
         """One text's blocks, in order. They are written first to last, and dropped last to first."""
-        self._memory.mark_written()
+        for memory in {block.memory for block in blocks}:
+            memory.mark_written()
         with self._changed:
             now = time.time()
-            kept = [self._note(entry) for entry in entries if self._owned]
+            kept = [self._note(block) for block in blocks if self._owned]
             for depth, stored in reversed(list(enumerate(kept))):
                 stored.used = now - depth * 1e-6
                 self._stored.move_to_end(stored.entry.block)
@@ -69,7 +78,7 @@ class DiskTier:
             self._changed.notify()
 
     def rescue(self, block: int) -> None:
-        """The pool is about to overwrite this block. Once this returns, no copy of it counts any more."""
+        """This block's pages are about to be freed. Once this returns, no copy of it counts any more."""
         if (stored := self._in_pool.get(block)) is None:
             return
         if self._backlog < BACKLOG_BYTES:
@@ -77,25 +86,37 @@ class DiskTier:
                 self._copy_out(stored)
             return
         with self._changed:
-            if stored.block is not None:
+            if stored.source is not None:
                 self._warn("The disk is too slow for the cache, so some blocks aren't saved")
                 self._drop(stored)
 
-    def load(self, parent: bytes, tokens: Sequence[int], known: int, block: int) -> int:
-        """Fills `block` if a file has more than `known` of the tokens, and says how many, or else 0."""
+    def has_any(self, parent: bytes) -> bool:
+        with self._changed:
+            return self._index.has_children(parent)
+
+    def has(self, parent: bytes, tokens: Sequence[int]) -> int:
+        """How many of the tokens `load` would find."""
+        with self._changed:
+            shared, serial = self._index.closest(parent, tokens)
+            return shared if shared and not self._expired(self._stored[serial]) else 0
+
+    def load(
+        self, parent: bytes, tokens: Sequence[int], known: int, pages: Pages, memory: BlockMemory
+    ) -> int:
+        """Fills the pages if a file has more than `known` of the tokens, and says how many, or else 0."""
         with self._changed:
             shared, serial = self._index.closest(parent, tokens)
             if shared <= known or self._expired(stored := self._stored[serial]):
                 return 0
-            source, data = stored.block, stored.data
+            source, data = stored.source, stored.data
         if source is not None:  # it is still in the pool, where only this thread could overwrite it
-            self._memory.copy_block(source, block)
+            memory.copy_block(source.pages, pages)
             return shared
         with self._as_a_miss("read", stored):
             if data is None:
-                data = self._buffer
+                data = memoryview(bytearray(memory.block_bytes))
                 files.read(self._path(stored), data)
-            self._memory.import_block(block, data)
+            memory.import_block(pages, data)
             return shared
         return 0
 
@@ -150,14 +171,15 @@ class DiskTier:
         os.close(old)
         self._claim()
 
-    def _note(self, entry: Entry) -> Stored:
+    def _note(self, block: Filed) -> Stored:
+        entry = block.entry
         shared, serial = self._index.closest(entry.parent, entry.tokens)
         if shared == len(entry.tokens):
             return self._stored[serial]
         if shared and shared == len(self._stored[serial].entry.tokens):  # the same block, before it grew
             self._drop(self._stored[serial])
-        size = files.size_of(entry, self._memory.block_bytes)
-        self._in_pool[entry.block] = self._add(Stored(entry, size, 0, entry.block))
+        size = files.size_of(entry, block.memory.block_bytes)
+        self._in_pool[entry.block] = self._add(Stored(entry, size, 0, block))
         return self._in_pool[entry.block]
 
     def _add(self, stored: Stored) -> Stored:
@@ -170,23 +192,23 @@ class DiskTier:
     def _copy_out(self, stored: Stored) -> None:
         """Both threads may copy one block at once, and the first to finish is the one that counts.
 
-        The engine overwrites a block only after `rescue`, which leaves `stored.block` as None. So if that is
+        The engine overwrites a block only after `rescue`, which leaves `stored.source` as None. If that is
         still set when a copy has ended, the copy is whole. If it isn't, the copy may hold another text.
         """
-        if (block := stored.block) is None:
+        if (source := stored.source) is None:
             return
-        data = self._memory.export_block(block, len(stored.entry.tokens))
+        data = source.memory.export_block(source.pages, len(stored.entry.tokens))
         with self._changed:
-            if stored.block is not None:
-                del self._in_pool[block]
-                stored.block, stored.data = None, data
+            if stored.source is not None:
+                del self._in_pool[source.entry.block]
+                stored.source, stored.data = None, data
                 self._backlog += stored.size
 
     def _let_go(self, stored: Stored) -> None:
         self._backlog -= stored.size * (stored.data is not None)
-        if stored.block is not None:
-            del self._in_pool[stored.block]
-        stored.block = stored.data = None
+        if stored.source is not None:
+            del self._in_pool[stored.source.entry.block]
+        stored.source = stored.data = None
 
     def _holds(self, stored: Stored) -> bool:
         return stored.entry.block in self._stored
@@ -212,7 +234,7 @@ class DiskTier:
         while True:
             with self._changed:
                 oldest = next(iter(self._stored.values()), None)
-                if oldest is None or not (self._expired(oldest) or self._bytes > self._limit):
+                if oldest is None or not (self._expired(oldest) or self._bytes > self.limit):
                     return
                 self._unlist(oldest)
             self._unlink(self._path(oldest))

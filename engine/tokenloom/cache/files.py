@@ -5,6 +5,11 @@
 
 Numbers are little-endian. The name is a hash of the parent and the tokens, and the CRC covers the name and
 the block, so every byte is checked and a file can't pass for another.
+
+A block is all of a model's layers, one after another. A model with windows or states has two groups of
+layers, and the file of a group's block has only those. Its parent's key is then hashed with the group's tag.
+A state is listed under the last block of its text, with the number of its tokens in that block before their
+ids.
 """
 
 import os

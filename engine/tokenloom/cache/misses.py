@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.cache.prefix import shared_length
+from tokenloom.request import NEAR
 
 Reason = Literal[
     "new_prompt",
@@ -24,6 +25,7 @@ Reason = Literal[
     "rerendered",
     "evicted",
     "expired",
+    "no_snapshot",
     "disabled",
 ]
 RECORDS_A_SCOPE = 256
@@ -129,15 +131,17 @@ class History:
         reusable = min(shared[longest], len(new.tokens) - 1)
         return Forecast(reusable, longest.ended, compare(new, closest, shared[closest]), continues, erased)
 
-    def explain(self, forecast: Forecast, cached: int, length: int, arrived: float) -> Change:
-        """Of two causes, the one that cost more tokens."""
-        lost = forecast.reusable - cached
+    def explain(self, forecast: Forecast, cached: int, found: int, length: int, arrived: float) -> Change:
+        """Of two causes, the one that cost more tokens. `found` tokens matched, and `cached` were spared."""
+        lost = forecast.reusable - found
+        if found - cached > NEAR and found - cached >= lost:
+            return Change("no_snapshot", found)
         # More than was foreseen comes from a request that is still running, or from before a restart.
-        if cached >= length - 1 or (lost < 0 and 2 * cached >= length):
+        if found >= length - 1 or (lost < 0 and 2 * found >= length):
             return Change(None)
         if lost > 0 and lost >= forecast.change.cost:
             stale = self._ttl is not None and arrived - forecast.since > self._ttl
-            return Change("expired" if stale else "evicted", cached)
+            return Change("expired" if stale else "evicted", found)
         return forecast.change
 
     def remember(self, record: Record, forecast: Forecast) -> None:

@@ -7,27 +7,23 @@ eviction takes a tail before the blocks that lead to it.
 
 import time
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from tokenloom.cache.disk import DiskTier
-from tokenloom.cache.pool import BlockMemory, BlockPool
-from tokenloom.cache.prefix import Entry, PrefixIndex, block_key
+from tokenloom.cache.blocks import BlockTable, KVBlocks
+from tokenloom.cache.disk import DiskTier, Filed
+from tokenloom.cache.pool import BlockPool, Group
+from tokenloom.cache.prefix import block_key
+from tokenloom.plan import Chunk
+from tokenloom.request import Landmark
 
 READY_BYTES = 96 << 20
-
-
-@dataclass(slots=True)
-class BlockTable:
-    scope: bytes
-    keys: list[bytes]  # keys[i] stands for all the text before block i; they outlive a preemption
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # as the device reads them
-    published: int = 0  # tokens that the index knows of
-    private: bool = False  # its scope was erased while it ran, so it leaves nothing behind
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
     tokens: int  # how many needn't be computed
+    found: int  # how many the blocks hold. That is more only where a snapshot is missing
     shared: list[int]  # whole blocks
     partial: int | None = None  # the block that holds the rest
 
@@ -35,8 +31,8 @@ class Match:
 class PagedCache:
     def __init__(
         self,
-        memory: BlockMemory,
-        blocks: int,
+        group: Group,
+        pages: int,
         block_size: int,
         fingerprint: bytes,
         reuse: bool = True,
@@ -44,139 +40,146 @@ class PagedCache:
         disk: DiskTier | None = None,
     ) -> None:
         self.block_size, self.reuse, self.ttl, self.disk = block_size, reuse, ttl, disk
-        self.index = PrefixIndex()
-        self.pool = BlockPool(blocks)
-        self._memory, self._fingerprint, self._touched = memory, fingerprint, -1
+        self.pool = BlockPool(pages)
+        self.full = KVBlocks(group, self.pool, block_size, disk)  # of the layers that keep every token
+        self._fingerprint, self._touched = fingerprint, -1
 
-    def new_table(self, scope: bytes) -> BlockTable:
-        return BlockTable(scope, [block_key(self._fingerprint + scope, ())])
+    def new_table(self, scope: bytes, prompt_length: int, landmarks: Mapping[int, Landmark]) -> BlockTable:
+        return BlockTable(scope, self._first_keys(scope))
 
     def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
         """The longest cached start of the first `usable` tokens."""
-        size = self.block_size
+        size, index = self.block_size, self.full.index
         shared: list[int] = []
         while (len(shared) + 1) * size <= usable:
-            block = self.index.full.get(self._key(table, tokens, len(shared) + 1))
+            block = index.full.get(self.full.key(table, tokens, len(shared) + 1))
             if block is None:
                 break
             shared.append(block)
         start = len(shared) * size
-        rest, block = self.index.closest(table.keys[len(shared)], tokens[start : min(start + size, usable)])
-        return Match(start + rest, shared, block if rest else None)
+        rest, block = index.closest(table.keys[len(shared)], tokens[start : min(start + size, usable)])
+        return Match(start + rest, start + rest, shared, block if rest else None)
 
     def fits(self, match: Match, length: int) -> bool:
-        in_use = sum(block not in self.pool.idle for block in match.shared)
-        return self._blocks_for(length) - in_use <= self.pool.available
+        in_use = sum(self.pool.holders[block] > 0 for block in match.shared)
+        return self._pages_for(length) - in_use <= self.pool.available
 
     def admit(self, table: BlockTable, match: Match, tokens: list[int], usable: int) -> int:
-        """Fills an empty table for `tokens`, which must fit, and says how many of them it already holds."""
+        """Fills an empty table for `tokens`, which must fit, and says how many needn't be computed."""
+        self.pool.clock += 1
         for block in match.shared:
-            self.pool.share(block)
+            self.full.share(block)
         table.blocks = array("i", match.shared)
         table.published = len(match.shared) * self.block_size
-        self.grow(table, len(tokens))
-        if match.partial is not None:  # growing may have evicted it, but nothing has overwritten it
-            self._memory.copy_block(match.partial, table.blocks[len(match.shared)])
-        return self._load(self.disk, table, tokens, match.tokens, usable) if self.disk else match.tokens
+        self._add_blocks(table, len(tokens))
+        if match.partial is not None:  # that may have evicted it, but nothing has overwritten it
+            self.full.group.memory.copy_block([match.partial], [table.blocks[len(match.shared)]])
+        table.found = self._load(table, tokens, match.found, usable) if self.disk else match.found
+        return table.found
 
     def grow(self, table: BlockTable, length: int) -> bool:
-        """Makes room for `length` tokens, or changes nothing and says False."""
-        missing = self._blocks_for(length) - len(table.blocks)
-        if missing > self.pool.available:
-            return False
-        table.blocks.extend(self._take() for _ in range(missing))
-        return True
+        """Makes room for the next step of a sequence with `length` tokens, or says False."""
+        return self._add_blocks(table, length)
+
+    def reserve(self, table: BlockTable, length: int, guesses: int) -> int:
+        """Makes room for guesses after `length` tokens, and says how many fit."""
+        self.grow(table, length + guesses)
+        return min(guesses, table.room - length)
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
-        """Offers the first `computed` tokens to others. A partial block is offered as far as it goes."""
-        if not self.reuse or table.private or computed == table.published:
-            return
-        size = self.block_size
-        for index in range(table.published // size, self._blocks_for(computed)):
-            own = table.blocks[index]
-            held = tuple(tokens[index * size : min((index + 1) * size, computed)])
-            key = self._key(table, tokens, index + 1) if len(held) == size else None
-            if key is not None and key in self.index.full:
-                # Another sequence wrote the same block first: keep one.
-                table.blocks[index] = self.index.full[key]
-                self.pool.share(table.blocks[index])
-                self.index.remove(own)
-                self.pool.release(own, keep=False)
-            else:
-                self.index.add(Entry(held, own, table.keys[index], key, table.scope))
-        table.published = computed
+        if self.reuse and not table.private:
+            self.full.publish(table, tokens, computed)
 
-    def release(self, table: BlockTable) -> None:
+    def release(self, table: BlockTable, tokens: list[int]) -> None:
         if self.disk:
-            self.disk.keep(
-                [self.index.entries[block] for block in table.blocks if block in self.index.entries]
-            )
+            self.disk.keep(self._filed(table, tokens))
         for block in reversed(table.blocks):
-            self._drop_if_covered(block)
-            self.pool.release(block, keep=block in self.index.entries)
-        table.blocks, table.published = array("i"), 0
+            self.full.release(block)
+        table.blocks, table.published, table.room = array("i"), 0, 0
 
-    def prepare_block(self) -> bool:
-        """For idle moments: spares the next prompt a fresh block's page faults. False if enough are ready."""
-        ready = min(READY_BYTES // self._memory.block_bytes, len(self.pool.free))
+    # Blocks that keep every token serve a prompt wherever it departs, so these three have nothing to do here.
+
+    def prepare(self, table: BlockTable, stop: int) -> None:
+        """The next step will compute a sequence's tokens up to `stop`."""
+
+    def advance(self, table: BlockTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
+        """The chunk has run, and so many of the sequence's tokens now count as computed."""
+
+    def handover(self, twin: BlockTable, tokens: list[int], wanted: list[int], end: int) -> int:
+        """How many of its `tokens` a twin must compute, for the cache to serve `wanted` up to `end`."""
+        return end
+
+    # The rest is housekeeping.
+
+    def prepare_page(self) -> bool:
+        """For idle moments: spares the next prompt a fresh page's faults. False if enough are ready."""
+        memory = self.full.group.memory
+        ready = min(READY_BYTES // memory.page_bytes, len(self.pool.free))
         next_up = self.pool.free[-1 : -ready - 1 : -1]
-        fresh = (block for block in next_up if block > self._touched and not self.pool.generations[block])
-        if (block := next(fresh, None)) is not None:
-            self._memory.touch_block(block)
-            self._touched = block
-        return block is not None
+        fresh = (page for page in next_up if page > self._touched and not self.pool.generations[page])
+        if (page := next(fresh, None)) is not None:
+            memory.touch_page(page)
+            self._touched = page
+        return page is not None
 
     def expire(self) -> None:
-        while self.ttl is not None and self.pool.idle:
-            block, since = next(iter(self.pool.idle.items()))
-            if time.monotonic() - since <= self.ttl:
-                break
-            self.index.remove(block)
-            self.pool.discard(block)
+        if self.ttl is not None:
+            self._expire(time.monotonic() - self.ttl)
+
+    def cached_blocks(self, scope: bytes) -> list[int]:
+        return self.full.of_scope(scope)
 
     def forget(self, scope: bytes) -> tuple[int, int]:
         """How many blocks that took out of memory, and off the disk."""
-        blocks = [block for block, entry in self.index.entries.items() if entry.scope == scope]
-        for block in blocks:
-            self.index.remove(block)
-            self.pool.discard(block)
-        return len(blocks), self.disk.forget(scope) if self.disk else 0
+        counts = len(self.cached_blocks(scope)), self.disk.forget(scope) if self.disk else 0
+        self._forget(scope)
+        return counts
 
     def close(self) -> None:
         if self.disk:
             self.disk.close()
 
-    def _load(self, disk: DiskTier, table: BlockTable, tokens: list[int], known: int, usable: int) -> int:
+    def _add_blocks(self, table: BlockTable, length: int) -> bool:
+        missing = self._blocks_for(length) - len(table.blocks)
+        if missing > self.pool.available:
+            return False
+        self._free_up(missing)
+        table.blocks.extend(self.pool.take() for _ in range(missing))
+        table.room = len(table.blocks) * self.block_size
+        return True
+
+    def _free_up(self, pages: int) -> None:
+        """Evicts until so many pages are free. They must be available."""
+        while len(self.pool.free) < pages:
+            self.full.discard(next(iter(self.full.idle)))
+
+    def _load(self, table: BlockTable, tokens: list[int], known: int, usable: int) -> int:
         size = self.block_size
         for index in range(known // size, self._blocks_for(usable)):
-            start, parent = index * size, self._key(table, tokens, index)
+            start, parent = index * size, self.full.key(table, tokens, index)
             wanted = tokens[start : min(start + size, usable)]
-            known = max(known, start + disk.load(parent, wanted, known - start, table.blocks[index]))
+            known = start + self.full.load(parent, wanted, known - start, table.blocks[index])
             if known < start + size:
                 break
         return known
 
-    def _drop_if_covered(self, block: int) -> None:
-        """Forgets a partial block whose tokens all stand at the start of a sibling."""
-        entry = self.index.entries.get(block)
-        if entry is not None and entry.key is None:
-            self.index.remove(block)
-            if self.index.closest(entry.parent, entry.tokens)[0] < len(entry.tokens):
-                self.index.add(entry)
+    def _filed(self, table: BlockTable, tokens: list[int]) -> list[Filed]:
+        """What the disk is to keep of a text. What it can best spare comes last."""
+        return self.full.filed(table.blocks)
 
-    def _take(self) -> int:
-        """A block to write in. Whatever it held leaves the prefix cache."""
-        block = self.pool.take()
-        self.index.remove(block)
-        if self.disk:
-            self.disk.rescue(block)
-        return block
+    def _expire(self, before: float) -> None:
+        self.full.expire(before)
 
-    def _key(self, table: BlockTable, tokens: list[int], blocks: int) -> bytes:
-        while (done := len(table.keys) - 1) < blocks:
-            start = done * self.block_size
-            table.keys.append(block_key(table.keys[-1], tokens[start : start + self.block_size]))
-        return table.keys[blocks]
+    def _forget(self, scope: bytes) -> None:
+        for block in self.full.of_scope(scope):
+            self.full.discard(block)
+
+    def _first_keys(self, scope: bytes) -> list[bytes]:
+        return [block_key(self._fingerprint + scope, ())]
+
+    def _pages_for(self, length: int) -> int:
+        """The most that a sequence of this length holds."""
+        return self._blocks_for(length)
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

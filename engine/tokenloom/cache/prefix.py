@@ -11,6 +11,8 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
+STRIDE = 256  # tokens of long texts that are compared at once
+
 
 def scope_of(api_key: str, salt: str) -> bytes:
     """Those who may share blocks."""
@@ -21,8 +23,16 @@ def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
+def tagged(key: bytes, tag: bytes) -> bytes:
+    """The key under which one of a model's groups of layers lists its files."""
+    return hashlib.sha256(tag + key).digest() if tag else key
+
+
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+    start = 0
+    while start + STRIDE <= len(first) and first[start : start + STRIDE] == second[start : start + STRIDE]:
+        start += STRIDE
+    for index, (a, b) in enumerate(zip(first[start:], second[start:], strict=False), start):
         if a != b:
             return index
     return min(len(first), len(second))
@@ -62,6 +72,9 @@ class PrefixIndex:
             if entry.key is not None:
                 del self.full[entry.key]
         return entry
+
+    def has_children(self, parent: bytes) -> bool:
+        return parent in self._children
 
     def closest(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, int]:
         """The most tokens that any child of `parent` shares with the start of `tokens`, and its block."""

@@ -19,6 +19,7 @@ ENGINE_HELP = {
     "threads": "CPU threads. By default, one for each core.",
     "max_context": "Tokens in a prompt and its reply together. By default, the most that fits.",
     "kv_cache_tokens": "Size of the KV cache. By default, chosen from free memory.",
+    "kv_dtype": "auto keeps keys and values in --dtype. int8 takes half the memory, and is faster when long.",
     "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
     "max_queue": "Requests that may be running or waiting. Each choice counts.",
     "step_timeout": "Seconds after which a step counts as hung, and the engine as failed.",

@@ -1,19 +1,17 @@
 """Puts an engine together from weights, a back end and options."""
 
-import hashlib
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from tokenloom.cache.disk import DiskTier
-from tokenloom.cache.paged import PagedCache
+from tokenloom.core.caches import build_cache, memories_of
 from tokenloom.core.engine import Engine
 from tokenloom.core.fitting import check_weights_fit
 from tokenloom.core.scheduler import Scheduler
 from tokenloom.core.sizing import Sizes, choose_sizes
 from tokenloom.decoding.draft_model import DraftModel
+from tokenloom.decoding.draft_states import DRAFT_STATES
 from tokenloom.decoding.drafter import Drafter
 from tokenloom.decoding.forced import ForcedDrafter
 from tokenloom.decoding.lookup import LookupDrafter
@@ -22,15 +20,11 @@ from tokenloom.decoding.speculator import Speculator
 from tokenloom.devices.checks import require_kernels, require_recordings
 from tokenloom.devices.memory import free_memory, reserved_memory, return_freed_memory
 from tokenloom.errors import LoadError
-from tokenloom.model.decoder import Decoder
 from tokenloom.model.loading import load_decoder
-from tokenloom.model.pool_memory import PoolMemory
 from tokenloom.model.quantisation import Formats, bytes_read, choose_formats, formats_in, weight_bytes
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
-from tokenloom.plan import Chunk, RowSampling, Step
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_weights.spec import Weights
 from tokenloom_weights.vocabulary import WithVocabulary
 
@@ -69,47 +63,28 @@ def build_engine(
     )
 
 
-def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCache:
-    memory, disk = PoolMemory(runner.pool), None
-    if options.cache_dir:
-        fingerprint += f"{runner.kernels.arithmetic} {options.quantize}".encode() + probe(runner)
-        folder = Path(options.cache_dir).expanduser()
-        try:
-            disk = DiskTier(folder, options.cache_dir_bytes, options.cache_ttl, memory)
-        except OSError as error:
-            raise LoadError(
-                f"--cache-dir {folder} can't be used: {error.strerror}. Choose another."
-            ) from error
-    blocks = len(runner.pool.blocks)
-    return PagedCache(memory, blocks, BLOCK_SIZE, fingerprint, options.prefix_cache, options.cache_ttl, disk)
-
-
-def probe(runner: Runner) -> bytes:
-    """Some real keys and values, which show a change of chip, compiler or weights that no name does."""
-    tokens = tuple(range(min(8, runner.context, runner.largest.tokens)))
-    runner.run(Step((Chunk(tokens, start=0, blocks=(0,), outputs=1),), (RowSampling(),)))
-    memory = PoolMemory(runner.pool)
-    memory.mark_written()
-    return hashlib.sha256(memory.export_block(0, len(tokens))).digest()
-
-
 def build_runners(
     models: list[tuple[Weights, Formats]], kernels: Kernels, options: Options
 ) -> tuple[list[Runner], Sizes]:
-    """The first model is the target. Every model has a pool with the same number of blocks."""
+    """The first model is the target. A draft has a page for each of the target's, and room for any states."""
     specs, dtype, cuda = [model.spec for model, _ in models], kernels.dtype, kernels.device.type == "cuda"
     free = free_memory(kernels.device, options)
     weight_sizes = [weight_bytes(model.spec, formats, dtype) for model, formats in models]
     check_weights_fit(models[0][0], dtype, weight_sizes, free, cuda)
     taken = sum(weight_sizes)
-    block_bytes = sum(kernels.lay_out(spec.memories).page_bytes for spec in specs)
-    sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
+    memories = [memories_of(spec, options, with_windows=index == 0) for index, spec in enumerate(specs)]
+    layout, *draft_layouts = map(kernels.lay_out, memories)
+    page_bytes = sum(each.page_bytes for each in (layout, *draft_layouts))
+    more_pages = [0, *(DRAFT_STATES * each.state_pages for each in draft_layouts)]
+    free -= sum(DRAFT_STATES * each.state_pages * each.page_bytes for each in draft_layouts)
+    sizes = choose_sizes(specs[0], options, cuda, layout, page_bytes, free - taken)
     if kernels.self_test:
         for model, formats in models:
             require_kernels(kernels, model.spec, formats_in(formats))
 
-    def runner_for(decoder: Decoder, blocks: int) -> Runner:
-        return Runner(decoder, blocks, sizes.largest, min(sizes.context, decoder.spec.max_context))
+    def runner_for(index: int, pages: int) -> Runner:
+        context = min(sizes.context, specs[index].max_context)
+        return Runner(decoders[index], pages, sizes.largest, context, memories[index])
 
     return_freed_memory()  # or the weights would settle in what the checks left, and look smaller
     before = reserved_memory(kernels.device)
@@ -121,9 +96,9 @@ def build_runners(
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
         return_freed_memory()
         taken = max(taken, reserved_memory(kernels.device) - before)
-        taken += working_memory(runner_for(decoder, 1) for decoder in decoders)
-        sizes = choose_sizes(specs[0], options, cuda, block_bytes, free - taken)
-    runners = [runner_for(decoder, sizes.blocks) for decoder in decoders]
+        taken += working_memory(runner_for(index, 1) for index in range(len(models)))
+        sizes = choose_sizes(specs[0], options, cuda, layout, page_bytes, free - taken)
+    runners = [runner_for(index, sizes.pages + more) for index, more in enumerate(more_pages)]
     for runner in runners:
         if kernels.self_test:
             require_recordings(runner)

@@ -63,7 +63,7 @@ class Engine:
         return self.runner.sample(logits, self.sampler.settings(chunks, self.scheduler.running))
 
     def _step_alone(self, chunk: Chunk) -> list[TokenEvent]:
-        """Nothing was committed, and writing the same keys and values again does no harm."""
+        """Nothing was committed, and no state changed. To write the same keys and values does no harm."""
         try:
             results = results_of([chunk], self._launch([chunk]).fetch())
         except Exception as error:

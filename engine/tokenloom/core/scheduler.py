@@ -40,7 +40,7 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        table = self.cache.new_table(request.scope)
+        table = self.cache.new_table(request.scope, len(request.prompt), request.landmarks)
         self.waiting[request.id] = Sequence(request, list(request.prompt), table)
 
     def plan(self) -> list[Chunk]:
@@ -60,6 +60,7 @@ class Scheduler:
             # Rows from `first_output` on need logits. That is usually just the last token's row.
             stop = min(stop, sequence.first_output + outputs_left)
             if stop > sequence.computed:
+                self.cache.prepare(sequence.table, stop)
                 chunks.append(chunk := sequence.chunk(stop))
                 tokens_left -= len(chunk.tokens)
                 outputs_left -= chunk.outputs
@@ -69,8 +70,7 @@ class Scheduler:
     def reserve(self, request_id: int, guesses: int) -> int:
         """Makes room for guesses where that preempts nobody, and says how many fit."""
         sequence = self.running[request_id]
-        self.cache.grow(sequence.table, len(sequence.tokens) + guesses)
-        return min(guesses, len(sequence.blocks) * self.cache.block_size - len(sequence.tokens))
+        return self.cache.reserve(sequence.table, len(sequence.tokens), guesses)
 
     def commit(self, results: list[ChunkResult]) -> list[TokenEvent]:
         """Takes in a step that has run: sequences grow, their blocks enter the prefix cache, and some end."""
@@ -88,6 +88,7 @@ class Scheduler:
                 message = (request.grammar and request.grammar.error) or NO_TOKEN_MESSAGE
                 events += self.finish(request.id, "error", message)
                 continue
+            self.cache.advance(sequence.table, sequence.tokens, result.chunk, sequence.computed)
             # A reply's last block changes with every token. It can wait until it is full, or is looked for.
             filled_a_block = sequence.computed // size > sequence.table.published // size
             if filled_a_block or not result.chunk.decoding:
@@ -117,16 +118,15 @@ class Scheduler:
         del (self.running if request_id in self.running else self.waiting)[request_id]
         if reason != "error":  # its newest keys and values may not be finite
             self._publish(sequence)
-        self.cache.release(sequence.table)
+        self.cache.release(sequence.table, sequence.tokens)
         return sequence.outcome(reason, error)
 
     def _publish(self, sequence: Sequence) -> None:
         self.cache.publish(sequence.table, sequence.tokens, sequence.computed)
 
     def _make_room(self) -> None:
-        """Gives every running sequence blocks for its tokens. A full pool preempts the newest."""
-        size = self.cache.block_size
-        outgrown = [each for each in self.running.values() if len(each.tokens) > len(each.blocks) * size]
+        """Gives every running sequence the memory for its next step. A full pool preempts the newest."""
+        outgrown = [each for each in self.running.values() if len(each.tokens) > each.table.room]
         for sequence in outgrown:
             tokens = len(sequence.tokens)
             while sequence.request.id in self.running and not self.cache.grow(sequence.table, tokens):
@@ -136,7 +136,7 @@ class Scheduler:
         """Its blocks stay cached until they are needed, so it seldom starts again from nothing."""
         request_id, sequence = self.running.popitem()
         self._publish(sequence)
-        self.cache.release(sequence.table)
+        self.cache.release(sequence.table, sequence.tokens)
         sequence.computed = 0
         self.waiting = {request_id: sequence, **self.waiting}
         self.preemptions += 1
@@ -164,6 +164,7 @@ class Scheduler:
             sequence.computed = self.cache.admit(table, match, tokens, reusable)
             if sequence.started is None:
                 sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
+                sequence.found_tokens = table.found
             self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
 
     def _lane(self, sequence: Sequence) -> int:
@@ -185,8 +186,10 @@ class Scheduler:
         end = min(match.tokens + self.cache.block_size, sequence.first_output)
         if not self.cache.reuse or end == match.tokens:
             return False
+        wanted = sequence.tokens[: sequence.first_output]
         return any(
-            other.computed < end and other.pending > 1 and other.tokens[:end] == sequence.tokens[:end]
+            other.computed < self.cache.handover(other.table, other.tokens, wanted, end)
             for other in self.running.values()
-            if other.table.scope == sequence.table.scope
+            if other.pending > 1 and other.table.scope == sequence.table.scope
+            if other.tokens[:end] == wanted[:end]
         )

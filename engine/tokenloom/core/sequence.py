@@ -4,7 +4,7 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
-from tokenloom.cache.paged import BlockTable
+from tokenloom.cache.blocks import BlockTable
 from tokenloom.plan import Chunk, ChunkResult, SampledToken, StepRecord
 from tokenloom.request import FinishReason, Outcome, Request
 
@@ -16,6 +16,7 @@ class Sequence:
     table: BlockTable
     computed: int = 0  # tokens whose keys and values are in the pool
     cached_tokens: int = 0  # of the prompt, when it was first admitted
+    found_tokens: int = 0
     scored: int = 0  # rows of the prompt whose logits have been read
     drafted: int = 0
     accepted: int = 0
@@ -51,12 +52,13 @@ class Sequence:
     def last_token(self) -> Chunk:
         """The chunk for when just one token is pending, as in nearly every step."""
         decoding = self.first_token is not None
-        return Chunk((self.tokens[-1],), self.computed, self.table.blocks[:], 1, self.request.id, decoding)
+        chunk = Chunk((self.tokens[-1],), self.computed, self.table.blocks[:], 1, self.request.id, decoding)
+        return self.table.place(chunk)
 
     def chunk(self, stop: int) -> Chunk:
         """Its pending tokens, up to the position `stop`."""
         outputs = max(stop - self.first_output, 0)
-        return Chunk(
+        chunk = Chunk(
             tokens=tuple(self.tokens[self.computed : stop]),
             start=self.computed,
             blocks=self.table.blocks[:],
@@ -64,6 +66,10 @@ class Sequence:
             request_id=self.request.id,
             scored=outputs - 1 if stop == len(self.tokens) else outputs,  # only the last row makes a token
         )
+        return self.table.place(chunk)
+
+    def place(self, chunk: Chunk) -> Chunk:
+        return self.table.place(chunk._replace(blocks=self.table.blocks[:]))
 
     def advance(self, result: ChunkResult) -> tuple[tuple[SampledToken, ...], FinishReason | None]:
         """Takes in a step's result. Gives the tokens that joined the reply, and why it ended, if it has."""
@@ -94,6 +100,7 @@ class Sequence:
             reason=reason,
             generated_tokens=self.generated,
             cached_tokens=self.cached_tokens,
+            found_tokens=self.found_tokens,
             computed_tokens=self.computed,
             drafted=self.drafted,
             accepted=self.accepted,

@@ -1,16 +1,23 @@
 """Fits the context, the KV pool and the step to the memory that there is."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
+from tokenloom.cache.resuming import INTERVAL
+from tokenloom.cache.states import RUNNING_STATES
+from tokenloom.cache.windows import most_window_blocks
 from tokenloom.errors import LoadError
 from tokenloom.options import Options
 from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
+from tokenloom_kernels.pages import PageLayout
 from tokenloom_weights.spec import ModelSpec
 
 # On the CPU the pool shares memory with everything else that the user runs.
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
+LEAST_SNAPSHOTS = 3  # states that have room beside a whole context: its system prompt and its latest turn
 MOST_OUTPUTS = 256  # rows of logits in one step
 # Tokens in a step, and the rows that an expert should get of a step on average. It sees only its own tokens.
 STEP_ON_CPU, STEP_ON_CUDA = (96, 48), (2048, 128)
@@ -21,7 +28,7 @@ ON_CUDA = " A higher --gpu-memory-fraction leaves more."
 @dataclass(frozen=True, slots=True)
 class Sizes:
     context: int
-    blocks: int
+    pages: int
     step_tokens: int
     sequences: int
 
@@ -43,35 +50,55 @@ def default_step_tokens(spec: ModelSpec, cuda: bool) -> int:
     return min(max(usual, wanted), LONGEST_STEP * usual)
 
 
-def choose_sizes(spec: ModelSpec, options: Options, cuda: bool, block_bytes: int, spare: int) -> Sizes:
-    """`spare` is the memory left once the weights are loaded, in bytes."""
+def pages_for_sequence(layout: PageLayout, tokens: int, step_tokens: int) -> int:
+    """The most that one running sequence of this length holds."""
+    in_window = most_window_blocks(tokens, layout.window, step_tokens, BLOCK_SIZE)
+    return (
+        math.ceil(tokens / BLOCK_SIZE) + in_window * layout.window_pages + RUNNING_STATES * layout.state_pages
+    )
+
+
+def pages_for_text(layout: PageLayout, tokens: int, snapshots: int) -> int:
+    """For every layer's keys and values of so many tokens, windows or not, and one running sequence."""
+    blocks = math.ceil(tokens / BLOCK_SIZE)
+    return blocks + (blocks + 1) * layout.window_pages + (RUNNING_STATES + snapshots) * layout.state_pages
+
+
+def choose_sizes(
+    spec: ModelSpec, options: Options, cuda: bool, layout: PageLayout, page_bytes: int, spare: int
+) -> Sizes:
+    """`page_bytes` counts a draft's page too. `spare` is the bytes left once the weights are loaded."""
     context = options.max_context or spec.max_context
     if context > spec.max_context:
         raise LoadError(
             f"--max-context is {context:,}, but this model's limit is {spec.max_context:,} tokens."
         )
     if options.kv_cache_tokens:
-        blocks = math.ceil(options.kv_cache_tokens / BLOCK_SIZE)
+        pages = pages_for_text(layout, options.kv_cache_tokens, LEAST_SNAPSHOTS)
     elif cuda:
-        blocks = spare // block_bytes
+        pages = spare // page_bytes
     else:
-        wanted = math.ceil(max(CPU_POOL_TOKENS, 2 * context) / BLOCK_SIZE)
-        blocks = min(wanted, int(spare * CPU_POOL_SHARE) // block_bytes)
+        wanted = pages_for_text(layout, max(CPU_POOL_TOKENS, 2 * context), CPU_POOL_TOKENS // INTERVAL)
+        pages = min(wanted, int(spare * CPU_POOL_SHARE) // page_bytes)
 
     # Any one request fits the pool alone, so a request that is accepted can always finish.
+    step_tokens = options.max_step_tokens or default_step_tokens(spec, cuda)
+    needs = partial(pages_for_sequence, layout, step_tokens=step_tokens)
     if options.max_context is None:
-        context = min(context, max(blocks, 1) * BLOCK_SIZE)
-    if options.kv_cache_tokens and context > blocks * BLOCK_SIZE:
+        for_snapshots = LEAST_SNAPSHOTS * layout.state_pages
+        fitting = bisect_right(range(1, context + 1), pages - for_snapshots, key=needs)
+        context = max(fitting, min(context, BLOCK_SIZE))
+    if options.kv_cache_tokens and needs(context) > pages:
         raise LoadError(
             f"--max-context {context:,} doesn't fit in --kv-cache-tokens {options.kv_cache_tokens:,}. "
             "Lower the first or raise the second."
         )
-    blocks = max(blocks, math.ceil(context / BLOCK_SIZE))
-    if blocks * block_bytes > spare:
+    pages = max(pages, needs(context))
+    if pages * page_bytes > spare:
         raise LoadError(
-            f"A KV cache of {blocks * BLOCK_SIZE:,} tokens needs {gigabytes(blocks * block_bytes)}, "
-            f"and {gigabytes(max(spare, 0))} is left beside the weights. "
+            f"A KV cache of {options.kv_cache_tokens or context:,} tokens needs "
+            f"{gigabytes(pages * page_bytes)}, and {gigabytes(max(spare, 0))} is left beside the weights. "
             "Lower --kv-cache-tokens or --max-context, or choose a smaller model." + ON_CUDA * cuda
         )
-    step_tokens = min(options.max_step_tokens or default_step_tokens(spec, cuda), blocks * BLOCK_SIZE)
-    return Sizes(context, blocks, step_tokens, min(step_tokens, MOST_OUTPUTS if cuda else 64))
+    step_tokens = min(step_tokens, pages * BLOCK_SIZE)
+    return Sizes(context, pages, step_tokens, min(step_tokens, MOST_OUTPUTS if cuda else 64))

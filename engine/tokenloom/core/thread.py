@@ -134,7 +134,7 @@ class EngineThread:
         while (posted := posted - 1) >= 0 or not self.engine.scheduler.busy:
             self._ticks = -1
             self._send()  # what was posted may take long
-            while self._inbox.empty() and self.engine.scheduler.cache.prepare_block():
+            while self._inbox.empty() and self.engine.scheduler.cache.prepare_page():
                 pass
             job, self._ticks = self._inbox.get(), 0
             if job is None:

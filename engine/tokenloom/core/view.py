@@ -20,7 +20,7 @@ class Counts:
     waiting: int
     running: int
     preemptions: int
-    blocks: int
+    blocks: int  # these three count pages, and in most models a block is one
     free_blocks: int
     cached_blocks: int  # held by no sequence, but worth keeping
 
@@ -33,7 +33,7 @@ class Counts:
 class ScopePicture:
     """What one scope has in the engine. Another scope's blocks look free, and its chunks are left out."""
 
-    block_states: str  # a letter for each block of the pool
+    block_states: str  # a letter for each page of the pool
     recent_steps: list[list[StepRecord]]
 
 
@@ -54,13 +54,14 @@ class EngineView:
         """Doesn't wait for a step to end, so that a hung engine can still be watched."""
         scheduler = self._thread.engine.scheduler
         pool = scheduler.cache.pool
+        free = len(pool.free)
         return Counts(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             preemptions=scheduler.preemptions,
             blocks=pool.size,
-            free_blocks=len(pool.free),
-            cached_blocks=len(pool.idle),
+            free_blocks=free,
+            cached_blocks=pool.available - free,
         )
 
     def acceptance(self) -> dict[str, Acceptance]:
@@ -74,11 +75,12 @@ class EngineView:
     def _picture(self, scope: bytes) -> ScopePicture:
         engine = self._thread.engine
         cache = engine.scheduler.cache
-        blocks = [block for block, entry in cache.index.entries.items() if entry.scope == scope]
+        blocks = cache.cached_blocks(scope)
         for sequence in engine.scheduler.running.values():
             if sequence.request.scope == scope:
-                blocks += sequence.blocks
+                blocks += sequence.table.held()
         states = [FREE] * cache.pool.size
         for block in blocks:
-            states[block] = {0: CACHED, 1: IN_USE}.get(cache.pool.holders[block], SHARED)
+            for page in cache.pool.pages_of(block):
+                states[page] = {0: CACHED, 1: IN_USE}.get(cache.pool.holders[block], SHARED)
         return ScopePicture("".join(states), engine.step_log.look(scope))

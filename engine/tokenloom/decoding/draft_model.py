@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from tokenloom.cache.pool import BlockPool
 from tokenloom.decoding.costs import Costs
+from tokenloom.decoding.draft_states import DraftStates
 from tokenloom.decoding.drafter import Odds, Offer
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.model.runner import Runner
@@ -34,6 +35,7 @@ class DraftModel:
         self._pool, self._sampler = pool, sampler
         # For each block: which generation of it the draft has written in, and how many of its slots.
         self._filled = [(0, 0)] * pool.size
+        self._states = DraftStates(pool, pages) if (pages := runner.layout.state_pages) else None
         self._pair_odds = {greedy: Odds(PRIORS, memory=0.99) for greedy in (True, False)}
         self._odds: WeakKeyDictionary[Request, Odds] = WeakKeyDictionary()
         self._guessed: dict[int, tuple[Offer, list[int]]] = {}  # this step's offers, with each guess's kind
@@ -44,14 +46,8 @@ class DraftModel:
 
     def unread(self, sequence: SequenceView) -> int:
         """How many tokens it must read before it can guess. The newest is always one of them."""
-        last = len(sequence.tokens) - 1
-        for index, block in enumerate(sequence.blocks[: last // BLOCK_SIZE + 1]):
-            generation, slots = self._filled[block]
-            if generation != self._pool.generations[block]:
-                slots = 0
-            if slots < BLOCK_SIZE:
-                return 1 + max(last - index * BLOCK_SIZE - slots, 0)
-        return 1
+        read = self._stored(sequence)
+        return len(sequence.tokens) - (self._states.latest(sequence, read) if self._states else read)
 
     def guess(self, sequences: list[SequenceView]) -> dict[int, Offer]:
         """One pass: one more guess for each sequence, or as much catching up as fits."""
@@ -61,14 +57,18 @@ class DraftModel:
             offer, _ = self._guessed.setdefault(sequence.request.id, (Offer(self.NAME, [], []), []))
             unread = offer.tokens[-1:] or sequence.tokens[-self.unread(sequence) :]
             start, tokens = len(sequence.tokens) + len(offer.tokens) - len(unread), tuple(unread[:room])
-            if not tokens:
-                continue
             caught_up = len(tokens) == len(unread)
-            chunks.append(Chunk(tokens, start, sequence.blocks[:], int(caught_up), sequence.request.id))
+            bare = Chunk(tokens, start, sequence.blocks[:], int(caught_up), sequence.request.id)
+            if not tokens or (chunk := self._states.place(bare, sequence) if self._states else bare) is None:
+                continue
+            chunks.append(chunk)
             room -= len(tokens)
             if caught_up:
                 rows.append(self._sampler.row(sequence, tuple(offer.tokens))._replace(logprobs=0))
                 guessing.append(sequence.request)
+        offers = {sequence.request.id: self._guessed[sequence.request.id][0] for sequence in sequences}
+        if not chunks:
+            return offers
         guesses = self.runner.run(Step(tuple(chunks), tuple(rows)))
         for chunk in chunks:
             if not self._guessed[chunk.request_id][0].tokens:  # a guess's slot counts once it is accepted
@@ -76,7 +76,9 @@ class DraftModel:
         for request, guess in zip(guessing, guesses, strict=True):
             self._offer(request, guess)
         self.costs.record(self.runner.largest.tokens - room, time.perf_counter() - began)
-        return {sequence.request.id: self._guessed[sequence.request.id][0] for sequence in sequences}
+        for sequence in sequences:
+            self._confirm(sequence, len(sequence.tokens))
+        return offers
 
     def learn(self, sequence: SequenceView, truth: list[int]) -> None:
         """`truth` is the target's own tokens for this step, which the sequence doesn't have yet."""
@@ -96,9 +98,28 @@ class DraftModel:
             if index + 1 < len(offer.tokens):  # it has read all but its last guess
                 position = len(sequence.tokens) + index
                 self._fill(sequence.blocks, position, position + 1)
+                if index + 1 < len(truth):  # the newest token is always left to be read
+                    self._confirm(sequence, position + 1)
 
     def begin_step(self) -> None:
         self._guessed.clear()
+        if self._states:
+            self._states.begin_step()
+
+    def _stored(self, sequence: SequenceView) -> int:
+        """Of how many tokens before the newest its pool has the keys and values."""
+        last = len(sequence.tokens) - 1
+        for index, block in enumerate(sequence.blocks[: last // BLOCK_SIZE + 1]):
+            generation, slots = self._filled[block]
+            if generation != self._pool.generations[block]:
+                slots = 0
+            if slots < BLOCK_SIZE:
+                return min(index * BLOCK_SIZE + slots, last)
+        return last
+
+    def _confirm(self, sequence: SequenceView, position: int) -> None:
+        if self._states:
+            self._states.confirm(sequence, position)
 
     def _odds_for(self, request: Request) -> Odds:
         if request not in self._odds:

@@ -183,10 +183,10 @@ def candidate_of(sequence: SequenceView, model: DraftModel, drafted: Offers) -> 
 def with_guesses(chunk: Chunk, chosen: Offers, sequences: Sequences) -> Chunk:
     if (offer := chosen.get(chunk.request_id)) is None:
         return chunk
-    return chunk._replace(
+    longer = chunk._replace(
         tokens=(*chunk.tokens, *offer.tokens),
-        blocks=sequences[chunk.request_id].blocks[:],  # making room for the guesses may have added one
         outputs=1 + len(offer.tokens),
         guesses=tuple(offer.tokens),
         drafter=offer.drafter,
     )
+    return sequences[chunk.request_id].place(longer)  # making room for the guesses may have added blocks

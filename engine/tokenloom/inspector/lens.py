@@ -11,7 +11,16 @@ from tokenloom.model.decoder import Decoder
 from tokenloom.model.staging import Staging
 from tokenloom.plan import Chunk
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, Matrix, Norm, PagedBatch, StepShape
+from tokenloom_kernels.operands import (
+    BLOCK_SIZE,
+    DeltaRule,
+    KVLayer,
+    Matrix,
+    Norm,
+    PagedBatch,
+    StateLayer,
+    StepShape,
+)
 from tokenloom_kernels.reference import ReferenceKernels, attention_weights, gather, normalise
 
 MOST_TOKENS = 128
@@ -63,13 +72,19 @@ class Lens(ReferenceKernels):
         self.weights.append(attention_weights(queries, keys, scale, causal, window, sinks).cpu())
         return super().attention(q, kv, batch, scale, causal, window, sinks)
 
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
+    ) -> Tensor:
+        self.weights.append(torch.empty(0, len(qkv), len(qkv)))  # it has no heads that look at tokens
+        return super().gated_delta(qkv, gates, rates, rule, state, batch)
+
 
 def look(decoder: Decoder, tokens: list[int]) -> Look:
     """It has a pool of its own, so it changes nothing that a request could see."""
     after_layers = [*(layer.mixer_norm for layer in decoder.layers[1:]), decoder.final_norm]
     lens, count = Lens(decoder.kernels, after_layers), len(tokens)
     blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, 1, count)
-    staging = Staging(shape, count, lens.device)
+    staging = Staging(shape, count, lens.device, state_pages=lens.lay_out(decoder.spec.memories).state_pages)
     staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=1)], shape)
     pool = lens.new_pool(decoder.spec.memories, len(blocks))
     replace(decoder, kernels=lens).forward(staging.batch(shape), pool)

@@ -19,7 +19,7 @@ from tokenloom.inspector.trace import chunk_json, tokens_json
 from tokenloom.protocols.chat import ChatPrompt
 from tokenloom.protocols.wire import Body, Json, Key, Many, json_response
 from tokenloom.text.prompt.builder import PromptBuilder
-from tokenloom.text.reply.cache_account import message_ends
+from tokenloom.text.prompt.edges import message_ends
 from tokenloom_kernels.operands import BLOCK_SIZE
 
 PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}

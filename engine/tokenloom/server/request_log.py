@@ -10,6 +10,7 @@ WORDS = {
     "tools_changed": "the tools changed",
     "history_edited": "the history was edited",
     "rerendered": "the same messages gave other tokens",
+    "no_snapshot": "its tokens matched, but no snapshot was kept there",
     "evicted": "its blocks were evicted",
     "expired": "its blocks had expired",
     "disabled": "the prefix cache is disabled for it",

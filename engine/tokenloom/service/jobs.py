@@ -25,6 +25,7 @@ from tokenloom.request import Request, TokenEvent
 from tokenloom.text.conversation import Rules
 from tokenloom.text.layout import Layout, layout_of
 from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
+from tokenloom.text.prompt.edges import landmarks_of, message_ends
 from tokenloom.text.reply.cache_account import CacheAccount
 from tokenloom.text.reply.events import Delta
 from tokenloom.text.reply.parser import ReplyParser
@@ -97,7 +98,9 @@ class JobBuilder:
             params = self._settled(spec.params, layout)
             seed = secrets.randbits(64) if params.seed is None else params.seed
             # The account will say how much of the prompt was cached, and why the rest wasn't.
-            account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, tokenizer)
+            ends = message_ends(prompt, tokenizer)
+            account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, ends)
+            landmarks = landmarks_of(prompt, ends, tokenizer)  # for models that resume only from a snapshot
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
             end_tokens = frozenset() if params.ignore_eos else self.end_tokens
             silent = end_tokens | self._unwritten_tokens(layout)
@@ -116,6 +119,7 @@ class JobBuilder:
                     score_prompt=spec.score_prompt,
                     traced=spec.traced,
                     prediction=prediction,
+                    landmarks=landmarks,
                     should_stop=new_text().stops_at if stops else None,
                 )
                 writers[request] = writer

@@ -21,6 +21,7 @@ from tokenloom.devices.choice import DTYPES, choose_device, choose_dtype, descri
 from tokenloom.devices.memory import return_freed_memory
 from tokenloom.errors import LoadError
 from tokenloom.model.quantisation import rounds_anything
+from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom.service.embedder import Embedder, passes
 from tokenloom.service.jobs import JobBuilder
@@ -106,7 +107,7 @@ def describe(
     engine: Engine, options: Options, target: Checkpoint, draft: Checkpoint | None, embedder: Embedder | None
 ) -> dict[str, str]:
     """The table that `tokenloom serve` starts with."""
-    kernels, pool, disk = engine.runner.kernels, engine.runner.pool.blocks, engine.scheduler.cache.disk
+    kernels, disk = engine.runner.kernels, engine.scheduler.cache.disk
     dtype = next(name for name, dtype in DTYPES.items() if dtype == kernels.dtype)
     rounded = target.block_types + (options.quantize,) * rounds_anything(target, options.quantize)
     listed = " and ".join(filter(None, [", ".join(rounded[:-1]), *rounded[-1:]]))
@@ -118,10 +119,22 @@ def describe(
         "kernels": kernels.describe(),
         "speculation": "off" if options.guesses == 0 else f"{options.speculate} ({drafters})",
         "context": f"{engine.runner.context:,} tokens",
-        "KV cache": f"{len(pool) * BLOCK_SIZE:,} tokens ({pool.nbytes / 1e9:.2f} GB)",
+        "KV cache": describe_pool(engine.runner, options),
     }
     if disk:
         table["disk cache"] = str(disk.folder)
     if embedder:
         table["embeddings"] = embedder.name
     return table
+
+
+def describe_pool(runner: Runner, options: Options) -> str:
+    layout, pages = runner.layout, runner.pool.blocks
+    size = f"{pages.nbytes / 1e9:.2f} GB" + ", int8" * (options.kv_dtype == "int8")
+    text = f"{len(pages) * BLOCK_SIZE:,} tokens ({size})"
+    if layout.state_pages:
+        state = f"{layout.state_pages * layout.page_bytes / 1e6:,.0f} MB"
+        return f"{text}, less {layout.state_pages * BLOCK_SIZE:,} for each state or snapshot ({state})"
+    if layout.window_pages:
+        return f"{text}, less {layout.window_pages * layout.window:,} for each window or snapshot"
+    return text

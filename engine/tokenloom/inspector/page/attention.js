@@ -1,6 +1,8 @@
 import { action, choices, h, visible } from "./parts.js";
 import { call, tokenise } from "./server.js";
 
+const RECURRENT = "This layer has no attention: it reads a state that sums up all earlier tokens. Choose another layer.";
+
 export default function (section, out, model) {
   const form = section.querySelector("form");
   let [text, chosen] = [undefined, 0];
@@ -21,7 +23,8 @@ export default function (section, out, model) {
     if (text !== form.text.value) [text, chosen] = [form.text.value, tokens.length - 1];
     const buttons = choices(tokens, (token) => [visible(token)], (_, index) => {
       chosen = index;
-      out.heads.replaceChildren(...heads.map((rows, number) => head(rows[chosen], number, tokens)));
+      const cards = heads.map((rows, number) => head(rows[chosen], number, tokens));
+      out.heads.replaceChildren(...(cards.length ? cards : [h("p", "note", RECURRENT)]));
     });
     out.tokens.replaceChildren(...buttons);
     buttons[chosen].click();

@@ -51,7 +51,7 @@ export default function (section, out) {
     const shown = blocks.length > MOST_BLOCKS ? ` The first ${MOST_BLOCKS} are shown.` : "";
     out.legend.replaceChildren(
       ...counts.map(([state, text]) => h("span", state, state === "f" ? text : `${state.toUpperCase()}: ${text}`)),
-      h("small", "", `A block holds ${size} tokens. Other callers' blocks look free.${shown}`),
+      h("small", "", `A block holds ${size} tokens. A state or a window takes several. Other callers' blocks look free.${shown}`),
     );
     out.pool.ariaLabel = counts.map(([, text]) => text).join(", ");
     [...blocks.slice(0, MOST_BLOCKS)].forEach((state, block) => {

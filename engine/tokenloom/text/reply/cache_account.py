@@ -6,7 +6,7 @@ import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, takewhile
+from itertools import takewhile
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from tokenloom.text.conversation import Message, ToolCall
 from tokenloom.text.prompt.builder import Prompt
 from tokenloom.text.reply.events import Divergence, PrefixCache
 from tokenloom.text.reply.parser import Parts
-from tokenloom.text.tokenizer import Tokenizer
 
 
 def digest(*parts: object) -> bytes:
@@ -46,31 +45,17 @@ def outline_of(prompt: Prompt) -> Outline:
     return Outline(tokens, digests[:system], shown, digests[system:])
 
 
-def message_ends(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
-    """The token at which each message ends, found by looking for its words in the prompt."""
-    pieces = list(map(tokenizer.piece, prompt.tokens))
-    text, offsets, cursor, ends = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
-    searches = 100  # that may fail: each reads all the rest
-    for message in prompt.conversation.messages if prompt.conversation else ():
-        words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
-        for word in (word.strip().encode(errors="replace") for word in words):
-            found = text.find(word, cursor) if searches else -1
-            cursor, searches = (found + len(word), searches) if found >= 0 else (cursor, max(searches - 1, 0))
-        ends.append(bisect_right(offsets, cursor))
-    return ends
-
-
 class CacheAccount:
     """Made before the request starts, off the engine's thread, where the comparing is done."""
 
-    def __init__(self, history: History | None, scope: bytes, prompt: Prompt, tokenizer: Tokenizer) -> None:
+    def __init__(self, history: History | None, scope: bytes, prompt: Prompt, ends: list[int]) -> None:
+        """`ends` has the token at which each message ends."""
         self._history, self._scope, self._outline = history, scope, outline_of(prompt)
         self._arrived, self._reply = time.monotonic(), Parts()
         self._tokens: list[int] = []
-        self._ends: list[int] = []
+        self._ends = ends
         if history:
             self._forecast = history.forecast(scope, self._outline)
-            self._ends = message_ends(prompt, tokenizer)
 
     def add(self, sampled: tuple[SampledToken, ...], parts: Parts) -> None:
         self._tokens += [each.token for each in sampled]
@@ -81,7 +66,9 @@ class CacheAccount:
         length, cached = len(self._outline.tokens), outcome.cached_tokens
         change, place = Change("disabled"), None
         if self._history:
-            change = self._history.explain(self._forecast, cached, length, self._arrived)
+            change = self._history.explain(
+                self._forecast, cached, outcome.found_tokens, length, self._arrived
+            )
             if outcome.computed_tokens:
                 self._history.remember(self._record(outcome.computed_tokens), self._forecast)
         if change.token is not None:
