@@ -5,13 +5,14 @@ bias and norm weight is random, so that leaving one out shows in the logits.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 CONTEXT = 256
@@ -71,6 +72,13 @@ GEMMA = shape(64, 4, 2, num_hidden_layers=3, layer_types=WINDOWS, sliding_window
 GEMMA |= {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 VISION = shape(32, 2, 2, num_hidden_layers=1, head_dim=16, position_embedding_size=16)
+HYBRID = shape(64, 4, 2, num_hidden_layers=4, head_dim=64, linear_num_key_heads=2, linear_num_value_heads=6)
+HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+HYBRID_EXPERTS = QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+IMAGE_ROTARY = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 16}
+WRAPPERS = {"gemma4": VISION, "qwen3_5": QWEN_VISION, "qwen3_5_moe": QWEN_VISION}  # each one's vision_config
 
 TINY = {
     "gpt2": Tiny("gpt2", {"n_embd": 64, "n_head": 2}),
@@ -145,6 +153,19 @@ TINY = {
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 96},
     ),
     "gemma4-unified": Tiny("gemma4_unified_text", GEMMA | KEYS_AS_VALUES),
+    "qwen3_5": Tiny(
+        "qwen3_5",
+        HYBRID | {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e4, **IMAGE_ROTARY}},
+    ),
+    "qwen3_5_moe": Tiny("qwen3_5_moe", HYBRID | HYBRID_EXPERTS, new_names=True),
+    "qwen3_5_moe-odd": Tiny(
+        "qwen3_5_moe_text",
+        HYBRID
+        | HYBRID_EXPERTS
+        | {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3}
+        | {"num_hidden_layers": 3, "full_attention_interval": 2, "attention_bias": True}
+        | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    ),
 }
 
 
@@ -161,12 +182,15 @@ def save_tiny(name: str, folder: Path, **config_overrides) -> Path:
         **tiny.config,
         **config_overrides,
     }
-    if tiny.model_type == "gemma4":  # a multimodal wrapper
-        settings = {"text_config": settings, "vision_config": VISION}
+    builder = AutoModelForCausalLM
+    if tiny.model_type in WRAPPERS:
+        tying = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+        settings = {"text_config": settings, "vision_config": WRAPPERS[tiny.model_type], **tying}
+        builder = AutoModelForImageTextToText
     # Through JSON for a deep copy: transformers edits the dictionaries that it is given.
     config = AutoConfig.for_model(tiny.model_type, **json.loads(json.dumps(settings)))
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(config)
+        model = builder.from_config(config)
     randomise(model)
     shard_size = "200KB" if tiny.sharded else "1GB"
     model.to(tiny.dtype).save_pretrained(
@@ -203,6 +227,10 @@ def randomise(model):
             parameter.copy_(0.2 * noise + (0 if name.endswith("bias") else 1))
         if "gemma" in model.config.model_type and name.endswith("q_norm.weight"):
             parameter.mul_(len(parameter) ** -0.5)  # its scores have no other scale
+        if "qwen3_5" in model.config.model_type and re.search(r"(?<!linear_attn\.)norm\.weight$", name):
+            parameter.sub_(1)  # it adds the 1 itself
+        if name.endswith("A_log"):  # some heads forget in a few tokens, and some in hundreds
+            parameter.add_(torch.linspace(-7, -2, len(parameter)))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.4, 1.2, generator=generator)

@@ -14,7 +14,7 @@ from tokenloom_weights.fingerprint import fingerprint_of
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.gguf_files import chat_settings, tensors
 from tokenloom_weights.gguf_files.header import read_headers
-from tokenloom_weights.gguf_files.model_spec import read_spec
+from tokenloom_weights.gguf_files.model_spec import read_spec, without_prediction_layers
 from tokenloom_weights.gguf_files.naming import GgufFiles
 from tokenloom_weights.gguf_files.tokenizer import read_tokenizer
 from tokenloom_weights.locate import locate
@@ -85,7 +85,7 @@ def read_folder(folder: Folder) -> Checkpoint:
 
 
 def read_gguf(model: GgufFiles) -> Checkpoint:
-    header = read_headers(model.folder, model.files)
+    header = without_prediction_layers(read_headers(model.folder, model.files))
     form, spec = read_spec(header)
     recipes = tensors.match_tensors(header, form, spec)
     tokenizer_json, tokens = read_tokenizer(header.metadata, spec.vocab_size)

@@ -51,12 +51,14 @@ def settings_of(part: object, path: str = "") -> Iterator[tuple[str, object]]:
 def is_flat(spec: ModelSpec) -> bool:
     if any(path.rpartition(".")[2] not in FLAT_SETTINGS for path, _ in settings_of(spec)):
         return False
-    kinds = {(replace(layer.mixer, window=None), layer.mlp) for layer in spec.layers}
-    return len(kinds) == 1 and spec.learned_positions == (spec.layers[0].mixer.rotary is None)
+    if any(attention.gated for attention in spec.attentions):  # FLAT's `gated` is the MLP's
+        return False
+    kinds = {(replace(each, window=None), layer.mlp) for layer in spec.layers if (each := layer.attention)}
+    return len(kinds) == 1 and spec.learned_positions == (spec.attentions[0].rotary is None)
 
 
 def flat_text(spec: ModelSpec) -> str:
-    mixer, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    mixer, mlp = spec.attentions[0], spec.layers[0].mlp
     rotary = mixer.rotary and f"Rotary(frequencies={mixer.rotary.frequencies}, gain={mixer.rotary.gain})"
-    windows = tuple(layer.mixer.window for layer in spec.layers)
+    windows = tuple(attention.window for attention in spec.attentions)
     return FLAT.format(model=spec, mixer=mixer, mlp=mlp, rotary=rotary, windows=windows)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tokenloom_weights.expert_tensors import FloatExperts, Mxfp4Experts, match_experts
 from tokenloom_weights.families.family import Family, renamed, unused_names
+from tokenloom_weights.families.packing import Packed
 from tokenloom_weights.shards import Stored
 from tokenloom_weights.spec import ModelSpec
 from tokenloom_weights.stored_tensors import FLOATS, StoredTensors
@@ -25,8 +26,26 @@ log = logging.getLogger("tokenloom.weights")
 
 
 @dataclass(frozen=True, slots=True)
+class Unpacked:
+    """Stands in for a stored tensor, where the file has it in a form of the family's own."""
+
+    tensor: Stored
+    packed: Packed
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+    def read(self) -> Tensor:
+        tensor, rows, decode = self.tensor.read(), self.packed.rows, self.packed.decode
+        tensor = tensor.reshape(self.shape) if rows is None else tensor[rows]
+        return decode(tensor.float()) if decode else tensor
+
+
+@dataclass(frozen=True, slots=True)
 class Recipe:
-    parts: tuple[Stored, ...]  # joined along the outputs
+    parts: tuple[Stored | Unpacked, ...]  # joined along the outputs
     transposed: bool
 
     def read(self) -> Tensor:
@@ -56,6 +75,13 @@ def match_tensors(
 
     recipes: dict[str, AnyRecipe] = {}
     tensors, modules = StoredTensors(model, left), spec.modules()
+    packing = family.packing(spec, left)
+
+    def take(name: str, shape: tuple[int, ...]) -> Stored | Unpacked:
+        if packed := packing.get(name.removeprefix(prefix)):
+            return Unpacked(tensors.take(prefix + packed.inside, packed.shape), packed, shape)
+        return tensors.take(name, shape)
+
     for name, shape in spec.tensor_shapes().items():
         sources = [HEAD] if name == "head.weight" else [prefix + source for source in family.sources(name)]
         module = modules[name.rpartition(".")[0]]
@@ -68,7 +94,7 @@ def match_tensors(
         parts = []
         for source, rows in zip(sources, part_rows, strict=True):
             wanted = (rows, *shape[1:])
-            parts.append(tensors.take(source, wanted[::-1] if transposed else wanted))
+            parts.append(take(source, wanted[::-1] if transposed else wanted))
         recipes[name] = Recipe(tuple(parts), transposed)
     tensors.refuse_the_rest(but={prefix + name for name in unused_names(spec, family.sources)})
     return spec, recipes

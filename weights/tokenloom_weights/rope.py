@@ -6,7 +6,7 @@ one bit is off by a visible angle 100,000 positions later.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import Rotary
 
 TRAINED_CONTEXT = "original_max_position_embeddings"
+TURNED_SHARE = "partial_rotary_factor"
 
 # Any other key may change the angles. "finetuned" is a note that YaRN's own checkpoints carry.
 KNOWN_KEYS = {
@@ -28,7 +29,7 @@ KNOWN_KEYS = {
 def read_rotary(config: Settings, head_size: int) -> tuple[Rotary, int]:
     """The rotation, and how many positions it serves."""
     context = config.integer("max_position_embeddings")
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    rope = config.section(rope_key(config))
     rope = rope.with_defaults(rope_theta=config.number("rope_theta", 10_000.0), **{TRAINED_CONTEXT: context})
     if config.has(TRAINED_CONTEXT):
         rope = replace(rope, values={**rope.values, TRAINED_CONTEXT: config.integer(TRAINED_CONTEXT)})
@@ -53,6 +54,23 @@ def read_rotary(config: Settings, head_size: int) -> tuple[Rotary, int]:
         # Qwen's model cards switch YaRN on for long prompts and leave max_position_embeddings as it was.
         context = max(context, round(rope.integer(TRAINED_CONTEXT) * stretch))
     return Rotary(tuple(SCALINGS[kind](periods, rope).tolist()), gain), context
+
+
+def read_partial_rotary(config: Settings, head_size: int, ignored: Collection[str]) -> tuple[Rotary, int]:
+    """Only the start of each head is turned, as if it were a smaller head. `ignored` keys change nothing."""
+    rope = config.section(rope_key(config))
+    if "proportional" in (rope.values.get("rope_type"), rope.values.get("type")):
+        raise rope.unsupported("rope_type" if rope.has("rope_type") else "type")
+    place = rope if rope.has(TURNED_SHARE) else config
+    turned = int(head_size * place.number(TURNED_SHARE, 1))
+    if turned % 2 or not 0 < turned <= head_size:
+        raise place.invalid(TURNED_SHARE, f"a share of {head_size} dimensions that makes whole pairs")
+    rest = {key: value for key, value in rope.values.items() if key not in (TURNED_SHARE, *ignored)}
+    return read_rotary(config.with_values(**{rope_key(config): rest}), turned)
+
+
+def rope_key(config: Settings) -> str:
+    return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
 
 
 def unscaled(periods: Tensor, rope: Settings) -> Tensor:

@@ -28,6 +28,9 @@ class Settings:
         """Fills in keys that are left out. A null stays: it often means "off" where the default is "on"."""
         return replace(self, values={**defaults, **self.values})
 
+    def with_values(self, **values: object) -> Self:
+        return replace(self, values={**self.values, **values})
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._value(key, default)
         if not isinstance(value, kind):

@@ -101,9 +101,13 @@ class DeltaSpec:
     def memory(self) -> StateShape:
         return StateShape(self.value_heads, self.key_size, self.value_size, self.taps)
 
+    @property
+    def channels(self) -> int:
+        """Of its convolution: every query, key and value."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
     def modules(self, hidden: int) -> dict[str, Module]:
-        values = self.value_heads * self.value_size
-        channels = 2 * self.key_heads * self.key_size + values
+        values, channels = self.value_heads * self.value_size, self.channels
         return {
             "delta_qkv": Module((channels,), hidden),
             "delta_gate": Module((values,), hidden),
@@ -201,6 +205,10 @@ class LayerSpec:
     mixer_end_norm: bool = False  # the mixer's result is normalised before it joins the stream
 
     @property
+    def attention(self) -> AttentionSpec | None:
+        return self.mixer if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
     def experts(self) -> ExpertsSpec | None:
         return next((part for part in self.mlp.parts if isinstance(part, ExpertsSpec)), None)
 
@@ -223,6 +231,11 @@ class ModelSpec:
     def memories(self) -> list[KVShape | StateShape]:
         """One for each layer that has a memory of its own. Those that borrow come after them all."""
         return [layer.mixer.memory for layer in self.layers if layer.mixer.borrows_from is None]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The mixers of the layers that attend. In most models all do."""
+        return [layer.attention for layer in self.layers if layer.attention]
 
     @property
     def hint_size(self) -> int:

@@ -25,6 +25,9 @@ LLAMA_3 = {
     "rope_theta": 500000.0,
 }
 TINY = {"vocab_size": 323, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY_HYBRID = TINY | {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 64}
+TINY_HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
+TINY_HYBRID |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 
 # As each would stand in config.json.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -48,6 +51,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
     | {"sliding_window": 1024},
+    "qwen3.5-27b": {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408}
+    | {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_heads": 48}
+    | {"max_position_embeddings": 262144, "rope_theta": 1e7},
+    "tiny-qwen3.5": TINY_HYBRID | {"model_type": "qwen3_5_text", "intermediate_size": 96},
+    "tiny-qwen3.5-moe": TINY_HYBRID
+    | {"model_type": "qwen3_5_moe_text", "num_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "tiny-gpt-oss": TINY
     | {"model_type": "gpt_oss", "num_key_value_heads": 1, "intermediate_size": 96, "head_dim": 32}
     | {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 17, "swiglu_limit": 2.0},
@@ -88,6 +98,10 @@ class RandomWeights:
         noise = torch.randn(shape, generator=generator, device=self.device, dtype=torch.bfloat16)
         if len(shape) == 2:
             return noise.mul_(shape[1] ** -0.5)
+        if name.endswith(".convolution.weight"):
+            return 0.5 * noise
+        if name.endswith(".decay_rates.weight"):  # some heads forget in a few tokens, and some in hundreds
+            return -torch.logspace(-2.7, -0.3, len(noise), device=self.device).to(noise.dtype)
         return 0.1 * noise + name.endswith("weight")
 
     def _blocks(self, matrix: str, format: BlockFormat, outputs: int, inputs: int) -> Blocks:
@@ -109,7 +123,7 @@ class RandomFourBitWeights(RandomWeights):
         *layer, kind = matrix.split(".")
         finer_layer = bool(layer) and int(layer[1]) % 2 == 0
         assert module.inputs
-        if kind == "router":
+        if kind in ("router", "shared_gate"):
             return ()
         # As in a real file, a width that doesn't divide into nested blocks gets plain ones with more bits.
         coarse, fine = (Q4_K, Q6_K) if module.inputs % Q4_K.block == 0 else (Q5_0, Q8_0)

@@ -32,10 +32,8 @@ def whole_texts(texts: list[list[int]]) -> PagedBatch:
         "block_ids": list(range(starts[-1])),
         "output_rows": [],
     }
-    return PagedBatch(
-        **{name: torch.tensor(values, dtype=torch.int32) for name, values in fields.items()},
-        max_queries=max(lengths),
-    )
+    tensors = {name: torch.tensor(values, dtype=torch.int32) for name, values in fields.items()}
+    return PagedBatch(**tensors, max_queries=max(lengths), windows=())
 
 
 class Encoder:

@@ -9,6 +9,7 @@ from tokenloom_weights.families.llama import LLAMA
 from tokenloom_weights.families.mistral import MISTRAL
 from tokenloom_weights.families.qwen2 import QWEN2
 from tokenloom_weights.families.qwen3 import QWEN3
+from tokenloom_weights.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from tokenloom_weights.families.qwen3_moe import QWEN3_MOE
 from tokenloom_weights.families.smollm3 import SMOLLM3
 from tokenloom_weights.settings import Settings
@@ -28,6 +29,10 @@ FAMILIES = {
     "mistral": MISTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_5_text": QWEN3_5,
     "qwen3_moe": QWEN3_MOE,
     "smollm3": SMOLLM3,
 }
@@ -87,5 +92,8 @@ def read_config(config: Settings) -> tuple[Family, ModelSpec]:
 
 
 def text_config(config: Settings) -> Settings:
-    """A multimodal checkpoint has its text model's settings in a section."""
-    return config.section("text_config") if config.has("text_config") else config
+    """A multimodal checkpoint has its text model's settings in a section. Either level may tie the head."""
+    if not config.has("text_config"):
+        return config
+    text = config.section("text_config")
+    return text.with_values(tie_word_embeddings=True) if config.flag("tie_word_embeddings") else text

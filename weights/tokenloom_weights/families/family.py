@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tokenloom_kernels.operands import MAX_EXPERTS, MAX_HEAD_SIZE, Activation
+from tokenloom_weights.families.packing import Packing, nothing_packed
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import CheckpointError, DenseSpec, ExpertsSpec, MLPSpec, ModelSpec
 
@@ -38,6 +39,9 @@ class GgufForm:
     renames: Mapping[str, str] = field(default_factory=dict)  # as in `Family`
     window_period: int = 0  # every so many layers has no window, if the file doesn't say which
     divides_windows: bool = True  # the file's rotary divisors are for the layers with a window too
+    packing: Packing = nothing_packed  # as in `Family`
+    as_stored: Callable[[ModelSpec], ModelSpec] = lambda spec: spec  # if the file's order of heads is its own
+    prediction_layers: bool = False  # its last layers may only guess further tokens, and are passed over
 
     def sources(self, name: str) -> list[str]:
         return stored_names(name, "blk", self.modules)
@@ -50,13 +54,14 @@ class Family:
     prefix: str  # begins every name but the head's, unless the model was saved without its head
     layer: str  # a layer's names begin with this and its index
     modules: Mapping[str, tuple[str, ...]]  # the decoder's name: the stored ones that are joined to make it
-    buffers: str  # a pattern for stored tensors that are no weights
+    buffers: str  # a pattern for stored tensors that are no weights of the model
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
     implements: tuple[str, ...] = ()  # settings that it reads, and that are refused for other families
     gguf: GgufForm | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # a pattern in stored names: how it reads here
     interleaved_experts: bool = False  # stored [inputs, outputs], with gates and values taking turns
     other_media: str = NOTHING  # a pattern for the tensors that see and hear, in a multimodal checkpoint
+    packing: Packing = nothing_packed  # where to find the names in `modules` that aren't stored as they are
 
     def sources(self, name: str) -> list[str]:
         return stored_names(name, self.layer, self.modules)
@@ -91,10 +96,14 @@ def renamed(tensors: Mapping[str, T], renames: Mapping[str, str]) -> dict[str, T
 
 
 def with_attention(spec: ModelSpec, **by_layer: Sequence[Any]) -> ModelSpec:
-    """Changes settings of the layers' attention. Each argument lists one value for each layer."""
+    """Changes settings of the layers' attention. Each argument lists one value for each layer.
+
+    A layer with another mixer stays as it is.
+    """
     layers = []
     for layer, *values in zip(spec.layers, *by_layer.values(), strict=True):
-        layers.append(replace(layer, mixer=replace(layer.mixer, **dict(zip(by_layer, values, strict=True)))))
+        changes = dict(zip(by_layer, values, strict=True))
+        layers.append(replace(layer, mixer=replace(layer.attention, **changes)) if layer.attention else layer)
     return replace(spec, layers=tuple(layers))
 
 

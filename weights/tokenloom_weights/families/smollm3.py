@@ -29,7 +29,7 @@ def read_spec(config: Settings) -> ModelSpec:
     has_rotary = config.get("no_rope_layers", list, [(index + 1) % interval != 0 for index in range(count)])
     if len(has_rotary) < count or any(flag not in (0, 1) for flag in has_rotary):
         raise config.invalid("no_rope_layers", f"a list with a 0 or a 1 for each of the {count} layers")
-    has_rotary, rotary = has_rotary[:count], spec.layers[0].mixer.rotary
+    has_rotary, rotary = has_rotary[:count], spec.attentions[0].rotary
     # A window, if one is switched on, is for the layers without positions.
     window = read_window(config) if config.flag("use_sliding_window") else None
     windows = read_windows(config, window, sliding=[not flag for flag in has_rotary])

@@ -2,7 +2,7 @@
 
 from tokenloom_weights.settings import Settings
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # in `layer_types`
 
 
 def read_window(config: Settings) -> int | None:

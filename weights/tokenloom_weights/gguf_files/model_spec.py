@@ -62,12 +62,29 @@ NEUTRAL: dict[str, object] = {
     "use_parallel_residual": False,
 }
 
+ROTATED_WEIGHTS = "prism.hadamard."  # begins the keys of a file whose matrices expect rotated inputs
+
 # Files in this container that are no model, by their general.type.
 OTHER_FILES = {
     "mmproj": "a vision projector, not a language model. Give the model's own file, which lies beside it",
     "adapter": "a LoRA adapter, not a whole model. Merge it into its base model with `llama-export-lora`",
     "imatrix": "an importance matrix, not a model. Give one of the files that were rounded with it",
 }
+
+
+def without_prediction_layers(header: Header) -> Header:
+    """The file as it would be without its layers that guess further tokens, which `block_count` includes."""
+    metadata = header.metadata
+    _, form = ARCHITECTURES[read_architecture(metadata)]
+    count_key, extra_key = (f"{form.architecture}.{key}" for key in ("block_count", "nextn_predict_layers"))
+    if not (form.prediction_layers and metadata.has(extra_key)):
+        return header
+    count, extra = metadata.integer(count_key), metadata.integer(extra_key, least=0)
+    if extra >= min(count, len(header.tensors)):
+        raise metadata.invalid(extra_key, "less than the number of layers")
+    starts = tuple(f"blk.{index}." for index in range(count - extra, count))
+    tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(starts)}
+    return Header(metadata.with_values(**{count_key: count - extra, extra_key: 0}), tensors)
 
 
 def read_spec(header: Header) -> tuple[GgufForm, ModelSpec]:
@@ -90,9 +107,11 @@ def read_spec(header: Header) -> tuple[GgufForm, ModelSpec]:
     config["rope_parameters"] = config.get("rope_parameters", {}) | rope_parameters(own)
     spellings = {name: key for key, name in {**form.settings, **ROPE_SETTINGS}.items()}
     spec = family.read_spec(Settings(config, origin, spellings | {"rope_parameters": "the metadata"}))
-    own.refuse_unless(**dict.fromkeys(HEAD_SIZES, spec.layers[-1].mixer.head_size))
+    for attention in spec.attentions[-1:]:
+        own.refuse_unless(**{key: attention.head_size for key in HEAD_SIZES if key not in form.reads})
     layers = tuple(with_biases(layer, form, header, index) for index, layer in enumerate(spec.layers))
-    return form, with_attention(replace(spec, layers=layers), window=read_windows(own, form, len(layers)))
+    spec = with_attention(replace(spec, layers=layers), window=read_windows(own, form, len(layers)))
+    return form, form.as_stored(spec)
 
 
 def read_architecture(metadata: Settings) -> str:
@@ -100,6 +119,7 @@ def read_architecture(metadata: Settings) -> str:
     kind = "mmproj" if is_projector else metadata.get("general.type", str, "model")
     if kind in OTHER_FILES:
         raise CheckpointError(f"{metadata.origin} is {OTHER_FILES[kind]}.")
+    metadata.refuse_unless(**{key: None for key in metadata.values if key.startswith(ROTATED_WEIGHTS)})
     architecture = metadata.get("general.architecture", str)
     if architecture not in ARCHITECTURES:
         raise metadata.unsupported(
@@ -148,9 +168,9 @@ def with_biases(layer: LayerSpec, form: GgufForm, header: Header, index: int) ->
         return form.sources(f"layers.{index}.{module}.bias")[0] in header.tensors
 
     qkv_bias = has_bias("qkv") or f"blk.{index}.attn_qkv.bias" in header.tensors
-    mixer = replace(layer.mixer, qkv_bias=qkv_bias, out_bias=has_bias("out"))
+    attention = layer.attention and replace(layer.attention, qkv_bias=qkv_bias, out_bias=has_bias("out"))
     mlp = replace(layer.mlp, bias=has_bias("down")) if isinstance(layer.mlp, DenseSpec) else layer.mlp
-    return replace(layer, mixer=mixer, mlp=mlp)
+    return replace(layer, mixer=attention or layer.mixer, mlp=mlp)
 
 
 def read_windows(own: Settings, form: GgufForm, layers: int) -> list[int | None]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import FLOAT, WeightFormat
 from tokenloom_weights.families.family import GgufForm, renamed, unused_names, with_attention
+from tokenloom_weights.families.packing import Packed, Rows
 from tokenloom_weights.gguf_files.header import BLOCK_TYPES, Header, Stored, shown
 from tokenloom_weights.gguf_files.rare_types import WidenedType
 from tokenloom_weights.gguf_files.tensor_types import FLOAT_TYPES, Array
@@ -27,7 +28,10 @@ ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling: by how much each rotar
 MISMATCH = "The tensors don't fit the file's settings: download it again, or choose another."
 STILL = 1e29  # a pair with so large a divisor isn't turned at all
 # Small matrices that a quantiser leaves in F32. They are rounded to the dtype of the rest, and don't set it.
-LEFT_WIDE = (".ffn_gate_inp.weight", ".inp_gate.weight", ".proj.weight")
+LEFT_WIDE = (
+    *(".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", ".inp_gate.weight", ".proj.weight"),
+    *(".ssm_conv1d.weight", ".ssm_alpha.weight", ".ssm_beta.weight", ".ssm_beta_alpha.weight"),
+)
 FUSED = {".attn_q.": ".attn_qkv.", ".ffn_gate_exps.": ".ffn_gate_up_exps."}  # by the first of their parts
 SLAB_WEIGHTS = 2**20  # turned into floats at a time
 
@@ -40,12 +44,12 @@ class Source:
     paired_heads: int = 0  # if each rotary pair's two outputs lie side by side, the number of heads
     experts: int = 0  # whose rows it has, one expert's after another's
     # Which of each one's rows these are, if the tensor is fused from several.
-    part: slice = field(default_factory=lambda: slice(None))
+    part: Rows = field(default_factory=lambda: slice(None))
 
     @property
     def outputs(self) -> int:
         copies = self.experts or 1
-        return copies * len(range(self.tensor.shape[bool(self.experts)])[self.part])
+        return copies * len(np.arange(self.tensor.shape[bool(self.experts)])[self.part])
 
     @property
     def format(self) -> WeightFormat:
@@ -127,13 +131,16 @@ def read_blocks(sources: Sequence[Source]) -> Blocks:
 
 def match_tensors(header: Header, form: GgufForm, spec: ModelSpec) -> dict[str, GgufRecipe]:
     stored, origin, modules = renamed(header.tensors, form.renames), header.metadata.origin, spec.modules()
-    left = stored.keys() - unused_names(spec, form.sources)
+    left, packing = stored.keys() - unused_names(spec, form.sources), form.packing(spec, stored)
 
     def take(name: str, rows: int, inputs: tuple[int, ...] = (), experts: int = 0) -> Source:
+        wanted = (experts, rows, *inputs) if experts else (rows, *inputs)
+        packed = packing.get(name, Packed(name, wanted))
+        name, shape = packed.inside, packed.shape
         if name not in stored:
             raise CheckpointError(f"{origin} has no tensor {name}. {MISMATCH}")
-        tensor, shape = stored[name], (experts, rows, *inputs) if experts else (rows, *inputs)
-        if tensor.shape != shape:
+        tensor = stored[name]
+        if shape not in (tensor.shape, (1, *tensor.shape)):  # a matrix of one row may be stored as a vector
             raise CheckpointError(
                 f"{origin} stores {name} with shape {list(tensor.shape)}, not {list(shape)}. {MISMATCH}"
             )
@@ -142,7 +149,9 @@ def match_tensors(header: Header, form: GgufForm, spec: ModelSpec) -> dict[str, 
                 f"{origin} stores the vector {name} as {tensor.type}, not floats. {MISMATCH}"
             )
         left.discard(name)
-        return Source(tensor, experts=experts)
+        if packed.rows is None:
+            return Source(replace(tensor, shape=wanted), experts=experts)
+        return Source(tensor, experts=experts, part=packed.rows)
 
     recipes = {}
     for name, shape in spec.tensor_shapes().items():
@@ -150,18 +159,20 @@ def match_tensors(header: Header, form: GgufForm, spec: ModelSpec) -> dict[str, 
         module, inputs = modules[module_name], shape[1:]
         outputs = module.outputs if len(names) > 1 else (sum(module.outputs),)
         fused = next((names[0].replace(*each) for each in FUSED.items() if each[0] in names[0]), "")
-        if fused in stored:
+        if fused in stored and names[0] not in packing:
             whole, edges = take(fused, sum(outputs), inputs, module.experts), accumulate(outputs, initial=0)
             sources = [replace(whole, part=slice(*each)) for each in pairwise(edges)]
         else:
             sources = [take(*each, inputs, module.experts) for each in zip(names, outputs, strict=True)]
         if form.paired_rotary and module_name.endswith(".qkv"):
-            attention = spec.layers[int(module_name.split(".")[1])].mixer
+            attention = spec.layers[int(module_name.split(".")[1])].attention
+            assert attention
             sources[0] = replace(sources[0], paired_heads=attention.heads)
             sources[1] = replace(sources[1], paired_heads=attention.kv_heads)
         recipes[name] = GgufRecipe(tuple(sources))
-    if ROPE_DIVISORS in left and not spec.learned_positions:
-        take(ROPE_DIVISORS, spec.layers[-1].mixer.head_size // 2)
+    rotaries = [attention.rotary for attention in spec.attentions if attention.rotary]
+    if ROPE_DIVISORS in left and rotaries:
+        take(ROPE_DIVISORS, len(rotaries[-1].frequencies))
     if left:
         others = f" and {len(left) - 1} more" if len(left) > 1 else ""
         first = min(stored[name].name for name in left)
@@ -178,13 +189,15 @@ def with_rope_divisors(spec: ModelSpec, form: GgufForm, header: Header) -> Model
             f"{header.metadata.origin} has a {ROPE_DIVISORS} that isn't positive. {MISMATCH}"
         )
 
-    def slowed(mixer: AttentionSpec) -> Rotary | None:
-        if mixer.rotary is None or (mixer.window and not form.divides_windows):
+    def slowed(mixer: AttentionSpec | None) -> Rotary | None:
+        if mixer is None or mixer.rotary is None:
+            return None
+        if mixer.window and not form.divides_windows:
             return mixer.rotary
         frequencies = torch.tensor(mixer.rotary.frequencies) / divisors * (divisors < STILL)
         return replace(mixer.rotary, frequencies=tuple(frequencies.tolist()))
 
-    return with_attention(spec, rotary=[slowed(layer.mixer) for layer in spec.layers])
+    return with_attention(spec, rotary=[slowed(layer.attention) for layer in spec.layers])
 
 
 def float_dtype(tensors: Iterable[Stored]) -> torch.dtype:
