@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from tokenloom.devices import example_experts
+from tokenloom.devices import example_delta, example_experts
 from tokenloom.devices.example_calls import ExampleCalls
 from tokenloom.devices.example_inputs import Results
 from tokenloom.devices.recording_check import replay_failure
@@ -23,7 +23,7 @@ from tokenloom.model.runner import Runner
 from tokenloom_kernels.formats import FLOAT, FORMATS, INT8, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_weights.spec import LayerSpec, ModelSpec
+from tokenloom_weights.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec
 
 
 class Check(NamedTuple):
@@ -36,17 +36,18 @@ class Case(NamedTuple):
     # It is tried for each kind of this in the model. A layer that has no such part gives None.
     part: Callable[[LayerSpec], object] = lambda layer: ()
     format: WeightFormat | None = None  # of its matrices, if it has any
+    int8_kv: bool = False
 
     @property
     def name(self) -> str:
         prefix = f"{self.format.name}_" if self.format and self.format is not FLOAT else ""
-        return prefix + self.call.__name__
+        return prefix + "int8_kv_" * self.int8_kv + self.call.__name__
 
     def layers(self, spec: ModelSpec) -> Collection[LayerSpec]:
         return {self.part(layer): layer for layer in spec.layers if self.part(layer) is not None}.values()
 
     def run(self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec) -> Iterator[Results]:
-        calls = ExampleCalls(ops, tested, spec, layer)
+        calls = ExampleCalls(ops, tested, spec, layer, self.int8_kv)
         return self.call(calls, self.format) if self.format else self.call(calls)
 
 
@@ -54,31 +55,44 @@ def matrix_shapes(layer: LayerSpec) -> object:
     return (*layer.mixer.modules(1).values(), *layer.mlp.modules(1).values())
 
 
+def attention_of(layer: LayerSpec) -> AttentionSpec | None:
+    return layer.mixer if isinstance(layer.mixer, AttentionSpec) else None
+
+
 def attention_shape(layer: LayerSpec) -> object:
     """A layer that borrows its keys and values attends as its lender does."""
-    return replace(layer.mixer, normed_values=False, keys_as_values=False, borrows_from=None)
+    mixer = attention_of(layer)
+    return mixer and replace(mixer, normed_values=False, keys_as_values=False, borrows_from=None)
 
 
-def cases_for(spec: ModelSpec, formats: Collection[WeightFormat]) -> Iterator[Case]:
+def delta_of(layer: LayerSpec) -> DeltaSpec | None:
+    return layer.mixer if isinstance(layer.mixer, DeltaSpec) else None
+
+
+def cases_for(spec: ModelSpec, formats: Collection[WeightFormat], int8_kv: bool = False) -> list[Case]:
     """One for each operation that the model uses, and for a product, one in each format."""
+    return [case for case in possible_cases(spec, formats, int8_kv) if case.layers(spec)]
+
+
+def possible_cases(spec: ModelSpec, formats: Collection[WeightFormat], int8_kv: bool) -> Iterator[Case]:
     experts = attrgetter("experts")
-    has_experts = any(map(experts, spec.layers))
     for format in formats:
         yield Case(ExampleCalls.embed, format=format)
         yield Case(ExampleCalls.linear, matrix_shapes, format)
         yield Case(ExampleCalls.logits, format=format)
-        if has_experts:
-            yield Case(example_experts.routed_linear, experts, format)
+        yield Case(example_experts.routed_linear, experts, format)
     yield Case(ExampleCalls.join)
     yield Case(ExampleCalls.take_rows)
     yield Case(ExampleCalls.add_norm)
     yield Case(ExampleCalls.activate, lambda layer: layer.mlp)
-    yield Case(ExampleCalls.rotate_and_store, lambda layer: layer.mixer)
-    yield Case(ExampleCalls.attention, attention_shape)
-    if has_experts:
-        yield Case(example_experts.router, experts)
-        yield Case(example_experts.route, experts)
-        yield Case(example_experts.combine, experts)
+    for int8 in (False, True) if int8_kv else (False,):
+        yield Case(ExampleCalls.rotate_and_store, attention_of, int8_kv=int8)
+        yield Case(ExampleCalls.attention, attention_shape, int8_kv=int8)
+    yield Case(example_delta.gated_delta, delta_of)
+    yield Case(example_delta.gate, lambda layer: example_delta.gate_widths(layer, spec.hidden_size) or None)
+    yield Case(example_experts.router, experts)
+    yield Case(example_experts.route, experts)
+    yield Case(example_experts.combine, experts)
     if spec.embedding_gain != 1 or any(len(layer.mlp.parts) > 1 for layer in spec.layers):
         yield Case(ExampleCalls.add_scale)
     if spec.logit_cap:
@@ -97,9 +111,9 @@ def attempt(check: Callable[[], str | None]) -> str | None:
 
 
 def check_kernels(
-    kernels: Kernels, spec: ModelSpec, formats: Collection[WeightFormat] = FORMATS
+    kernels: Kernels, spec: ModelSpec, formats: Collection[WeightFormat] = FORMATS, int8_kv: bool = False
 ) -> Iterator[Check]:
-    for case in cases_for(spec, formats):
+    for case in cases_for(spec, formats, int8_kv):
         failures = (attempt(partial(compare, case, kernels, spec, layer)) for layer in case.layers(spec))
         yield Check(case.name, next(filter(None, failures), None))
 
@@ -131,8 +145,10 @@ def check_recordings(runner: Runner) -> Check:
     return Check("recorded steps", attempt(record_and_replay))
 
 
-def require_kernels(kernels: Kernels, spec: ModelSpec, formats: Collection[WeightFormat]) -> None:
-    for name, failure in check_kernels(kernels, spec, formats):
+def require_kernels(
+    kernels: Kernels, spec: ModelSpec, formats: Collection[WeightFormat], int8_kv: bool = False
+) -> None:
+    for name, failure in check_kernels(kernels, spec, formats, int8_kv):
         if failure:
             raise LoadError(
                 f"The {name} kernel fails its check on this GPU ({failure}). "

@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from tokenloom.devices.example_inputs import ROWS, ExampleInputs, Results
+from tokenloom.devices.rounding import PATCH
 from tokenloom.model.staging import sampling_arrays
 from tokenloom.model.weight_reader import rotary_table
 from tokenloom.plan import RowSampling, known_row
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.interface import Kernels
-from tokenloom_kernels.operands import BLOCK_SIZE, PagedBatch, SampleBatch
-from tokenloom_weights.spec import DenseSpec, ExpertsSpec, LayerSpec, ModelSpec, Module
+from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, KVShape, PagedBatch, SampleBatch
+from tokenloom_weights.spec import AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, ModelSpec, Module
 
 # Sequences as (new tokens, length). Their own blocks are shuffled, so that a wrong address shows.
 STEP = [(1, 420), (3, 65), (70, 500), (1, 1)]
@@ -32,9 +33,11 @@ BLOCKS = math.ceil(LONG / BLOCK_SIZE)
 
 
 class ExampleCalls(ExampleInputs):
-    def __init__(self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec) -> None:
+    def __init__(
+        self, ops: Kernels, tested: Kernels, spec: ModelSpec, layer: LayerSpec, int8_kv: bool = False
+    ) -> None:
         super().__init__(ops, tested, spec, layer)
-        self.mixer, self.mlp = layer.mixer, layer.mlp
+        self.mlp, self.int8_kv = layer.mlp, int8_kv
         self.matrices = layer.mixer.modules(spec.hidden_size) | layer.mlp.modules(spec.hidden_size)
         if size := spec.hint_size:
             self.matrices["hint_projection"] = Module((size,), spec.hidden_size)
@@ -43,14 +46,24 @@ class ExampleCalls(ExampleInputs):
         # As a recorded step is. What becomes of the padding's rows is no part of any operation's contract.
         self.padded = paged_batch(STEP, BLOCKS, device=ops.device, pad_tokens=5, pad_sequences=2)
 
+    @property
+    def mixer(self) -> AttentionSpec:
+        assert isinstance(self.layer.mixer, AttentionSpec)
+        return self.layer.mixer
+
+    @property
+    def memory(self) -> KVShape:
+        return self.mixer.memory._replace(int8=self.int8_kv)
+
     def embed(self, format: WeightFormat) -> Iterator[Results]:
         for width in filter(None, (self.spec.hidden_size, self.spec.hint_size)):
             table = self.matrix(Module((100,), width), format)
             yield Results([self.ops.embed(table, self.batch.positions % 100)])
 
     def join(self) -> Iterator[Results]:
-        queries, keys = (heads * self.mixer.head_size for heads in (self.mixer.heads, self.mixer.kv_heads))
-        yield Results([self.ops.join(self.noise(self.rows, queries + keys), self.noise(self.rows, keys))])
+        *first, last = max((module.outputs for module in self.matrices.values()), key=len)
+        left, right = self.noise(self.rows, sum(first) or last), self.noise(self.rows + 1, last)[1:]
+        yield Results([self.ops.join(left, right)])
 
     def take_rows(self) -> Iterator[Results]:
         sources = (self.noise(self.rows, self.spec.hidden_size, fp32=fp32) for fp32 in (True, False))
@@ -64,7 +77,12 @@ class ExampleCalls(ExampleInputs):
             for outputs in self.widths(module, format) if is_plain else ():
                 matrix = self.matrix(module._replace(outputs=(outputs,)), format)
                 x = self.rows_for(matrix)
-                yield Results([self.ops.linear(x[:rows], matrix) for rows in ROWS], same_first_row=True)
+                products = [self.ops.linear(x[:rows], matrix) for rows in ROWS]
+                if (
+                    outputs < PATCH
+                ):  # so few numbers may all be small by chance, so they are judged among more
+                    products = [torch.cat([some, products[-1][len(some) :]]) for some in products]
+                yield Results(products, same_first_row=True)
 
     def logits(self, format: WeightFormat) -> Iterator[Results]:
         head = self.matrix(self.spec.modules()["embed"], format)
@@ -92,9 +110,10 @@ class ExampleCalls(ExampleInputs):
 
     def rotate_and_store(self) -> Iterator[Results]:
         spec, batch = self.mixer, self.padded
-        pool = self.ops.new_pool([spec.memory], BLOCKS)
+        pool = self.ops.new_pool([self.memory], BLOCKS)
         pool.blocks.zero_()
         (kv,) = pool.layers
+        assert isinstance(kv, KVLayer)
         positions = max(length for _, length in STEP)
         rotary = rotary_table(spec.rotary, positions).to(self.ops.device) if spec.rotary else None
         norm = self.norm(spec.head_size, False)
@@ -118,7 +137,8 @@ class ExampleCalls(ExampleInputs):
     def attend(self, *batches: PagedBatch) -> list[Tensor]:
         """The first batch fills the pool, and the last has the most tokens."""
         spec = self.mixer
-        kv = filled_pool(self.ops, [spec.memory], batches[0], BLOCKS).layers[0]
+        kv = filled_pool(self.ops, [self.memory], batches[0], BLOCKS).layers[0]
+        assert isinstance(kv, KVLayer)
         for part in (kv.keys, kv.values):
             part.copy_(part.to(self.tested.dtype))
         q, scale = 2 * self.noise(len(batches[-1].slots), spec.heads * spec.head_size), spec.head_size**-0.5

@@ -11,6 +11,7 @@ from tokenloom_kernels.cuda import block_layout, block_weights, experts, matmul,
 from tokenloom_kernels.cuda.attention import paged_attention
 from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
+from tokenloom_kernels.cuda.delta import gated_delta
 from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.cuda.matrices import LAYOUTS
@@ -192,10 +193,10 @@ class CudaKernels(Kernels):
     def gated_delta(
         self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
     ) -> Tensor:
-        raise NotImplementedError
+        return gated_delta(qkv, gates, rates, rule, state, batch)
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        raise NotImplementedError
+        return rowwise.gate(x, gates)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Tensor:
         return sampling.sample(logits, batch)

@@ -13,7 +13,9 @@ import triton.language as tl
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
-def _interpreted_range(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
+def _interpreted_range(
+    start: tl.tensor, end: tl.tensor, step: tl.tensor, **hints: int
+) -> Iterator[tl.tensor]:
     while start < end:
         yield start
         start = start + step

@@ -1,4 +1,4 @@
-"""Operations on one token at a time: lookups, norms, gains, activations, rotary positions and the KV store.
+"""Operations on one token at a time: lookups, norms, gains, activations, gates, rotary and the KV store.
 
 Each is one launch and one trip through memory. Arithmetic is fp32, and a row never meets another, so
 its bits don't depend on the batch. A row is dense, but rows may have any stride.
@@ -180,14 +180,14 @@ def _activate(
     at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     x = tl.load(source + row * stride + at, at < WIDTH, other=0.0).to(tl.float32)
     if ACTIVATION == "silu":
-        y = x * _sigmoid(x)
+        y = x * sigmoid(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        y = x * _sigmoid((x + 0.044715 * x * x * x) * TANH_GAIN)
+        y = x * sigmoid((x + 0.044715 * x * x * x) * TANH_GAIN)
     elif ACTIVATION == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
     elif ACTIVATION == "clamped":  # `tl.minimum` would turn NaN into the limit
         x = tl.where(x > limit, limit, x)
-        y = x * _sigmoid(slope * x)
+        y = x * sigmoid(slope * x)
     else:
         y = tl.where(x < 0, 0.0, x)
     if GATED:
@@ -198,9 +198,38 @@ def _activate(
     tl.store(out + row * WIDTH + at, y, at < WIDTH)
 
 
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _gate[rows, ceil_div(width, COLUMNS.value)](
+        x, gates, out, x.stride(0), gates.stride(0), gates.shape[1] == 1, width
+    )
+    return out
+
+
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+def _gate(
+    source: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    stride: tl.int32,
+    gates_stride: tl.int32,
+    ONE_GATE: tl.constexpr,  # for the whole row
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    x = tl.load(source + row * stride + at, at < WIDTH, other=0.0).to(tl.float32)
+    if ONE_GATE:
+        opening = tl.load(gates + row * gates_stride)
+    else:
+        opening = tl.load(gates + row * gates_stride + at, at < WIDTH, other=0.0)
+    tl.store(out + row * WIDTH + at, x * sigmoid(opening.to(tl.float32)), at < WIDTH)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.where(x < -80, 80.0, -x)))  # `tl.minimum` would turn NaN into the limit
 
 
 def rotate_and_store(

@@ -46,7 +46,17 @@ from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import Chip
 from tokenloom_kernels.examples import paged_batch
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
-from tokenloom_kernels.operands import ClampedSwiglu, KVShape, Matrix, Norm, Routing, SampleBatch, Stack
+from tokenloom_kernels.operands import (
+    ClampedSwiglu,
+    DeltaRule,
+    KVShape,
+    Matrix,
+    Norm,
+    Routing,
+    SampleBatch,
+    Stack,
+    StateShape,
+)
 from tokenloom_weights.families import read_config
 from tokenloom_weights.families.family import with_attention
 from tokenloom_weights.settings import Settings
@@ -107,7 +117,16 @@ class Gains(NamedTuple):
     exact: bool = False
 
 
-Launches = Model | BlockProduct | ExpertProduct | Heads | Gains
+class Delta(NamedTuple):
+    """A Gated DeltaNet layer, and both kinds of gate. By default, as in Qwen3.5-27B."""
+
+    dtype: torch.dtype = torch.bfloat16
+    shape: StateShape = StateShape(heads=48, key_size=128, value_size=128, taps=4)
+    tiled: bool = False
+    exact: bool = False
+
+
+Launches = Model | BlockProduct | ExpertProduct | Heads | Gains | Delta
 
 
 def two_layers(name: str, **changes: Any) -> ModelSpec:
@@ -162,7 +181,12 @@ FAMILY_PARTS = {
     90: [Heads(16, 8, 256, sinks=True), Heads(32, 4, 512), ExpertProduct(Q4_K, 1), ExpertProduct(Q4_K, 2048)],
     120: [ExpertProduct(MXFP4, 1, model="gpt-oss-20b"), ExpertProduct(INT8, 2048, model="gpt-oss-20b")],
 }
+DELTAS = {80: Delta(tiled=True), 89: Delta(torch.float16), 90: Delta(), 120: Delta()}
 ALL_FAMILY_PARTS = [
+    *(
+        Delta(dtype, StateShape(6, *sizes))
+        for dtype, sizes in product(DTYPES, [(128, 128, 4), (24, 40, 3), (5, 7, 1)])
+    ),
     *map(Gains, DTYPES),
     *(
         Heads(*shape, dtype, exact, sinks=shape[2] == 64)
@@ -273,12 +297,27 @@ def run_gains(case: Gains, kernels: CudaKernels) -> None:
     kernels.rotate_and_store(x, kv.without_heads(), batch, empty(64, 256), (norm, norm))
 
 
+def run_delta(case: Delta, kernels: CudaKernels) -> None:
+    heads, key_size, value_size, taps = case.shape
+    key_heads, values = heads // 3, heads * value_size
+    widths = (2 * key_heads * key_size + values, values, 2 * heads)
+    norm = Norm(empty(value_size), None, 1e-6, False)
+    rule = DeltaRule(key_heads, case.tiled, empty(taps, widths[0]), empty(heads), empty(heads), norm)
+    *states, _ = kernels.new_pool([case.shape, case.shape, KVShape(4, 256)], BLOCKS).layers
+    for step, state in product(STEPS, states):
+        batch = paged_batch(step, BLOCKS, device="meta")
+        qkv, gates, rates = (empty(len(batch.slots), width, dtype=case.dtype) for width in widths)
+        out = kernels.gated_delta(qkv, gates, rates, rule, state, batch)
+        kernels.gate(kernels.gate(out, gates), gates[:, :1])
+
+
 RUNS = {
     Model: run_steps,
     BlockProduct: run_block_product,
     ExpertProduct: run_expert_product,
     Heads: run_heads,
     Gains: run_gains,
+    Delta: run_delta,
 }
 
 
@@ -329,6 +368,6 @@ def compile_all(cases: list[Launches], capability: int) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    some = [*MODELS, *BLOCK_PRODUCTS[capability], *FAMILY_PARTS[capability]]
+    some = [*MODELS, *BLOCK_PRODUCTS[capability], *FAMILY_PARTS[capability], DELTAS[capability]]
     every = [*ALL_MODELS, *ALL_BLOCK_PRODUCTS, *ALL_FAMILY_PARTS]
     print(json.dumps(compile_all(every if "--all" in sys.argv else some, capability)))
