@@ -126,7 +126,9 @@ def compare(case: Case, kernels: Kernels, spec: ModelSpec, layer: LayerSpec) -> 
     runs = (case, kernels), (true_case, wide), (case, narrow)
     results = (each.run(ops, kernels, spec, layer) for each, ops in runs)
     for found, truth, rounded in zip(*results, strict=True):
-        roundings = list(map(worst_error, rounded.tensors, truth.tensors))
+        roundings = [
+            max(error, found.least_rounding) for error in map(worst_error, rounded.tensors, truth.tensors)
+        ]
         if found.same_first_row:  # a lone row has too few numbers to show the worst that rounding does
             roundings = [max(roundings)] * len(roundings)
         if failure := next(filter(None, map(difference, found.tensors, truth.tensors, roundings)), None):

@@ -29,6 +29,7 @@ from tokenloom_weights.spec import AttentionSpec, DenseSpec, ExpertsSpec, LayerS
 STEP = [(1, 420), (3, 65), (70, 500), (1, 1)]
 LONG = 4200  # keys: a lone query splits them into more pieces than are merged at once
 PROMPT = 33  # new tokens: enough for attention's wide tiles, whatever the heads
+HALF_STEP = 0.5 / 127  # of int8, as a share of a head's largest number
 BLOCKS = math.ceil(LONG / BLOCK_SIZE)
 
 
@@ -121,7 +122,9 @@ class ExampleCalls(ExampleInputs):
         qkv = self.noise(len(batch.slots), self.matrices[spec.projection].rows)
         own = kv if spec.borrows_from is None else kv.without_heads()
         queries = self.ops.rotate_and_store(qkv, own, batch, rotary, norms, spec.normed_values)
-        yield Results([queries[: self.rows], kv.keys, kv.values])
+        keys, values, *scales = kv.parts
+        yield Results([queries[: self.rows], *scales])
+        yield Results([keys.float(), values.float()], least_rounding=HALF_STEP if kv.int8 else 0.0)
 
     def attention(self) -> Iterator[Results]:
         yield Results([self.attend(self.padded)[0][: self.rows]])

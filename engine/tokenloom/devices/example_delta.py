@@ -11,6 +11,7 @@ from tokenloom.model.staging import Staging, shape_of
 from tokenloom.plan import Chunk
 from tokenloom_kernels.delta import by_head, cells_of
 from tokenloom_kernels.operands import BLOCK_SIZE, DeltaRule, KVShape, PagedBatch, StateLayer, StepShape
+from tokenloom_kernels.pages import MemoryShape
 from tokenloom_weights.spec import AttentionSpec, DeltaSpec, LayerSpec
 
 PROMPT, CUT = 24, 9  # tokens: a sequence that goes round a pipeline several times, and where it is cut
@@ -26,7 +27,7 @@ class ExampleStates:
         assert isinstance(spec, DeltaSpec)
         self.inputs, self.ops, self.spec = inputs, inputs.ops, spec
         # The attention layer is there to make a page as large as several cells.
-        layers = [KVShape(spec.key_size // 8 + 2, 128), spec.memory, spec.memory]
+        layers: list[MemoryShape] = [KVShape(spec.key_size // 8 + 2, 128), spec.memory, spec.memory]
         self.pages = self.ops.lay_out(layers).state_pages
         layer = self.ops.new_pool(layers, STATES * self.pages).layers[-1]
         assert isinstance(layer, StateLayer)

@@ -21,6 +21,7 @@ ROWS = (1, 13, 70, 260)  # of a product: one row, and some for each size of tile
 class Results(NamedTuple):
     tensors: list[Tensor]
     same_first_row: bool = False  # the tensors are one computation in different batches
+    least_rounding: float = 0.0  # for numbers that a tie may round either way, though the reference's agree
 
 
 class ExampleInputs:

@@ -37,8 +37,14 @@ class NoisyPool:
         for layer in runner.pool.layers:
             if isinstance(layer, KVLayer):
                 own = slice(self.page(layer.table, 0), self.page(layer.table, self.blocks))
-                for part in layer.parts:
-                    part[own].normal_(generator=generator)
+                keys, values, *scales = (part[own] for part in layer.parts)
+                for part in (keys, values):
+                    if layer.int8:
+                        part.random_(-127, 128, generator=generator)
+                    else:
+                        part.normal_(generator=generator)
+                for part in scales:
+                    part.uniform_(0.01, 0.02, generator=generator)
             elif layer.first == 0:  # every such layer sees all of the cells
                 self.cells = layer.cells
                 self.cells[:state].normal_(generator=generator)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tokenloom_kernels.cuda.attention_merge import NO_PEAK, merge, new_pieces, padded_head
 from tokenloom_kernels.cuda.attention_plan import EXACT_RUN, EXACT_SPLITS, Launch
+from tokenloom_kernels.cuda.int8_kv import LARGEST, scale_strides
 from tokenloom_kernels.cuda.loops import span
 from tokenloom_kernels.cuda.wgmma import finished
 from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
@@ -54,6 +55,8 @@ def paged_attention(
             q,
             kv.keys,
             kv.values,
+            kv.key_scales,
+            kv.value_scales,
             sinks,
             out,
             *pieces,
@@ -61,8 +64,9 @@ def paged_attention(
             batch.lengths,
             batch.table_starts,
             batch.block_ids,
-            block_stride=kv.keys.stride(0),
-            head_stride=kv.keys.stride(1),
+            kv.keys.stride(0),
+            kv.keys.stride(1),
+            *scale_strides(kv),
             scale=scale * LOG2_E.value,
             behind=min(window or UNLIMITED, UNLIMITED) - 1,
             ahead=0 if causal else UNLIMITED,
@@ -93,6 +97,8 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     mixes: tl.tensor,
@@ -104,6 +110,8 @@ def _attend(
     block_ids: tl.tensor,
     block_stride: tl.int64,
     head_stride: tl.int32,
+    scale_block_stride: tl.int64,
+    scale_head_stride: tl.int32,
     scale: tl.float32,
     behind: tl.int32,
     ahead: tl.int32,
@@ -124,16 +132,18 @@ def _attend(
     """One program for each KV head, query tile and split. A query sees `behind` keys back, `ahead` on.
 
     Layout: q and out are [tokens, heads, HEAD]. Each block of a KV head is [BLOCK, HEAD], dense, and
-    keys and values have the same strides. A slot that no row of the tile sees is never read.
+    keys and values have the same strides. So have their scales, which only an int8 pool has. A slot that no
+    row of the tile sees is never read, and nor is its block's entry in the table.
 
     Tile: a sequence's rows are numbered query * GROUP + head within the group, and cut every ROWS.
     Key tile t holds positions t * KEYS onwards, and belongs to split t mod splits; if EXACT, tiles are
     dealt in runs of SPLIT_TILES, and run r goes to split r mod MOST_EXACT_SPLITS at any length.
 
     Order of sums: a split takes its key tiles in rising order. Sums are fp32; weights are rounded to
-    the values' dtype for their product. A tile that a row can't see changes none of its bits, so they
+    the queries' dtype for their product. A tile that a row can't see changes none of its bits, so they
     depend on the tiling and the number of splits, and not on the row's neighbours. A head's sink is
-    the last score of split 0.
+    the last score of split 0. In int8 the products take the whole numbers, which any dtype holds exactly:
+    a key's scale multiplies its score, and a value's its weight.
     """
     kv_head, heads = tl.program_id(0), tl.num_programs(0) * GROUP
     sequence, job, splits, first_piece = _find_job(
@@ -173,8 +183,12 @@ def _attend(
         tl.load(q + cells, real_cells, other=0.0),
         keys + kv_head * head_stride,
         values + kv_head * head_stride,
+        key_scales,
+        value_scales,
         table,
         block_stride,
+        scale_block_stride,
+        kv_head * scale_head_stride,
         scale,
         past + query,
         past + first_row // GROUP,
@@ -261,8 +275,12 @@ def _walk_keys(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     table: tl.tensor,
     block_stride: tl.tensor,
+    scale_block_stride: tl.tensor,
+    first_scale: tl.tensor,
     scale: tl.tensor,
     positions: tl.tensor,
     first_position: tl.tensor,
@@ -293,9 +311,14 @@ def _walk_keys(
         # A weight of 0 doesn't cancel a NaN, so unwritten slots have to be masked as they are loaded.
         seen = (low <= at) & (at <= high)
         block = tl.load(table + start // BLOCK + lanes // BLOCK, seen, other=0)
-        cells = (block.to(tl.int64) * block_stride + (start % BLOCK + lanes % BLOCK) * HEAD)[:, None] + dims
-        k = tl.load(keys + cells, seen[:, None] & (dims < HEAD), other=0.0)
-        v = tl.load(values + cells, seen[:, None] & (dims < HEAD), other=0.0)
+        block, offset = block.to(tl.int64), start % BLOCK + lanes % BLOCK
+        cells = (block * block_stride + offset * HEAD)[:, None] + dims
+        k = tl.load(keys + cells, seen[:, None] & (dims < HEAD), other=0).to(q.dtype)
+        v = tl.load(values + cells, seen[:, None] & (dims < HEAD), other=0).to(q.dtype)
+        if key_scales is not None:
+            scale_cells = block * scale_block_stride + first_scale + offset
+            key_scale = tl.load(key_scales + scale_cells, seen, other=0.0)
+            value_scale = tl.load(value_scales + scale_cells, seen, other=0.0)
 
         # Only edge tiles pay for a mask, and one loop serves all, so its pipeline fills once. The branch
         # comes before both products: between them, it would hide from the compiler that one feeds the
@@ -304,12 +327,18 @@ def _walk_keys(
         if (start < all_low) | (start + KEYS - 1 > all_high):
             hidden = tl.where((row_low <= at[None, :]) & (at[None, :] <= row_high), 0.0, float("-inf"))
         scores = tl.dot(q, tl.trans(k), hidden, input_precision="ieee")
+        if key_scales is not None:
+            scores *= tl.where(seen, key_scale, 1.0)[None, :]  # a hidden score must stay -inf
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         keep = tl.exp2(peak - higher)
         weight = tl.exp2(scores * scale - higher[:, None])
         mass = mass * keep + tl.sum(weight, 1)
+        if key_scales is not None:  # times the scale alone, small weights would vanish in fp16
+            weight *= (value_scale * LARGEST)[None, :]
         mix = finished(tl.dot(weight.to(v.dtype), v, mix * keep[:, None], input_precision="ieee"))
         peak = higher
+    if key_scales is not None:
+        mix *= 1 / LARGEST
     return peak, mass, mix
 
 

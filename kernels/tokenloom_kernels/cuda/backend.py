@@ -13,6 +13,7 @@ from tokenloom_kernels.cuda.attention_plan import plan_launches
 from tokenloom_kernels.cuda.chip import chip_of
 from tokenloom_kernels.cuda.delta import gated_delta
 from tokenloom_kernels.cuda.graphs import Capture, bucket_shapes
+from tokenloom_kernels.cuda.kv_store import rotate_and_store
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.cuda.matrices import LAYOUTS
 from tokenloom_kernels.cuda.routing import combine, route
@@ -160,7 +161,7 @@ class CudaKernels(Kernels):
         head_norms: tuple[Norm, Norm] | None,
         normed_values: bool = False,
     ) -> Tensor:
-        return rowwise.rotate_and_store(qkv, kv, batch, rotary, head_norms, normed_values)
+        return rotate_and_store(qkv, kv, batch, rotary, head_norms, normed_values)
 
     def attention(
         self,

@@ -1,4 +1,4 @@
-"""Operations on one token at a time: lookups, norms, gains, activations, gates, rotary and the KV store.
+"""Operations on one token at a time: lookups, norms, gains, activations and gates.
 
 Each is one launch and one trip through memory. Arithmetic is fp32, and a row never meets another, so
 its bits don't depend on the batch. A row is dense, but rows may have any stride.
@@ -13,12 +13,10 @@ from torch import Tensor
 
 from tokenloom_kernels import int8
 from tokenloom_kernels.cuda.attention_plan import ceil_div
-from tokenloom_kernels.operands import BLOCK_SIZE, Activation, ClampedSwiglu, KVLayer, Norm, PagedBatch
+from tokenloom_kernels.operands import Activation, ClampedSwiglu, Norm
 
 GROUP = tl.constexpr(int8.GROUP)
-BLOCK = tl.constexpr(BLOCK_SIZE)
 COLUMNS = tl.constexpr(1024)  # of a row, in one program
-HEADS_TOGETHER = tl.constexpr(4)
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 TANH_GAIN = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
@@ -230,111 +228,3 @@ def _gate(
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(tl.where(x < -80, 80.0, -x)))  # `tl.minimum` would turn NaN into the limit
-
-
-def rotate_and_store(
-    qkv: Tensor,
-    kv: KVLayer,
-    batch: PagedBatch,
-    rotary: Tensor | None,
-    head_norms: tuple[Norm, Norm] | None,
-    normed_values: bool,
-) -> Tensor:
-    _, kv_heads, _, head_size = kv.keys.shape
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
-    heads, padded_half = all_heads - 2 * kv_heads, power_of_two(head_size // 2)
-    out = qkv.new_empty(tokens, heads * head_size)
-    _rotate_and_store[tokens, ceil_div(all_heads, HEADS_TOGETHER.value)](
-        qkv,
-        out,
-        kv.keys,
-        kv.values,
-        batch.positions,
-        batch.slots,
-        rotary,
-        head_norms and head_norms[0].weight,
-        head_norms and head_norms[1].weight,
-        head_norms[0].eps if head_norms else 0.0,
-        qkv.stride(0),
-        kv.keys.stride(0),
-        kv.keys.stride(1),
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        HALF=head_size // 2,
-        PADDED_HALF=padded_half,
-        ANGLES=(head_size if rotary is None else rotary.shape[1]) // 2,
-        NORMED_VALUES=normed_values,
-        num_warps=max(padded_half // 64, 1),
-    )
-    return out
-
-
-@triton.jit
-def _rotate_and_store(
-    qkv: tl.tensor,
-    out: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    rotary: tl.tensor,
-    query_weight: tl.tensor,
-    key_weight: tl.tensor,
-    eps: tl.float32,
-    stride: tl.int32,
-    block_stride: tl.int64,
-    head_stride: tl.int32,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-    ANGLES: tl.constexpr,
-    NORMED_VALUES: tl.constexpr,
-) -> None:
-    """One program for a few heads of one token, be they queries, keys or values, each as HALF pairs.
-
-    Pair i is numbers i and ANGLES + i of a head. If fewer than HALF pairs are turned, the other pairs share
-    out the rest of the head.
-    """
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS_TOGETHER + tl.arange(0, HEADS_TOGETHER)[:, None]
-    pair = tl.arange(0, PADDED_HALF)[None, :]
-    left, right = pair, ANGLES + pair
-    if ANGLES < HALF:
-        left, right = tl.where(pair < ANGLES, left, right), tl.where(pair < ANGLES, right, HALF + pair)
-    in_head = pair < HALF
-    real = in_head & (head < HEADS + 2 * KV_HEADS)
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + token * stride + head * (2 * HALF)
-    first = tl.load(source + left, real, other=0.0).to(tl.float32)
-    second = tl.load(source + right, real, other=0.0).to(tl.float32)
-
-    x, y = first, second
-    if query_weight is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
-        x *= scale * _either(is_query, query_weight + left, key_weight + left, in_head)
-        y *= scale * _either(is_query, query_weight + right, key_weight + right, in_head)
-        if NORMED_VALUES:
-            first, second = first * scale, second * scale
-    if rotary is not None:
-        turns = rotary + tl.load(positions + token).to(tl.int64) * (2 * ANGLES) + pair
-        cos, sin = tl.load(turns, pair < ANGLES, other=1.0), tl.load(turns + ANGLES, pair < ANGLES, other=0.0)
-        x, y = x * cos - y * sin, y * cos + x * sin
-
-    query = out + (token * HEADS + head) * (2 * HALF)
-    tl.store(query + left, x, real & is_query)
-    tl.store(query + right, y, real & is_query)
-    if KV_HEADS > 0:
-        slot = tl.load(slots + token).to(tl.int64)
-        cell = slot // BLOCK * block_stride + slot % BLOCK * (2 * HALF)
-        key, is_key = keys + cell + (head - HEADS) * head_stride, (head >= HEADS) & (head < HEADS + KV_HEADS)
-        tl.store(key + left, x, real & is_key & (slot >= 0))
-        tl.store(key + right, y, real & is_key & (slot >= 0))
-        value = values + cell + (head - HEADS - KV_HEADS) * head_stride
-        tl.store(value + left, first, real & is_value & (slot >= 0))
-        tl.store(value + right, second, real & is_value & (slot >= 0))
-
-
-@triton.jit
-def _either(choice: tl.tensor, this: tl.tensor, that: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.where(choice, tl.load(this, real, other=0.0), tl.load(that, real, other=0.0))

@@ -108,6 +108,7 @@ class Heads(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     exact: bool = False
     sinks: bool = False
+    int8: bool = False
 
 
 class Gains(NamedTuple):
@@ -276,9 +277,9 @@ def run_expert_product(case: ExpertProduct, kernels: CudaKernels) -> None:
 
 
 def run_heads(case: Heads, kernels: CudaKernels) -> None:
-    (kv,) = kernels.new_pool([KVShape(case.kv_heads, case.size)], BLOCKS).layers
+    (kv,) = kernels.new_pool([KVShape(case.kv_heads, case.size, case.int8)], BLOCKS).layers
     norms, sinks = (Norm(empty(case.size), None, 1e-6, False),) * 2, empty(case.heads) if case.sinks else None
-    rotary = empty(64, case.size // 4 if case.size == 512 else case.size)
+    rotary = empty(64, case.size // 4 if case.size == 512 or case.int8 else case.size)
     for step in STEPS:
         batch = paged_batch(step, BLOCKS, device="meta")
         qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.size, dtype=case.dtype)

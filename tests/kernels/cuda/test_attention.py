@@ -20,7 +20,7 @@ from tokenloom_kernels.cuda.backend import CudaKernels
 from tokenloom_kernels.cuda.chip import HOPPER, STAND_IN, Chip
 from tokenloom_kernels.cuda.loops import INTERPRETED
 from tokenloom_kernels.examples import filled_pool, paged_batch
-from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape, PagedBatch
+from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError, KVLayer, KVShape, PagedBatch, StateShape
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.synthetic import spec_of
 
@@ -45,12 +45,13 @@ class Case:
         processors: int = STAND_IN.processors,
         padding: tuple[int, int] = (0, 0),
         sinks: bool = False,
+        int8: bool = False,
     ) -> None:
         self.kernels = CudaKernels(DEVICE, dtype)
         self.kernels.chip = Chip(capability if INTERPRETED else self.kernels.chip.capability, processors)
         self.batch = paged_batch(shapes, BLOCKS, 0, DEVICE, *padding)
         self.kv = filled_pool(
-            self.kernels, [KVShape(3, 6), KVShape(kv_heads, head_size)], self.batch, BLOCKS
+            self.kernels, [KVShape(3, 6), KVShape(kv_heads, head_size, int8)], self.batch, BLOCKS
         ).layers[1]
         self.tokens = sum(queries for queries, _ in shapes)
         shape = (len(self.batch.slots), kv_heads * group * head_size)
@@ -139,13 +140,49 @@ def test_windows_match(window: int, causal: bool) -> None:
     Case([(2, 400), (90, 260), (1, 20)], kv_heads=1).check(causal, window)
 
 
-@pytest.mark.parametrize("queries", [1, 50])
-def test_blocks_behind_the_window_are_never_read(queries: int) -> None:
-    case = Case([(queries, 500)])
-    expected = case.run(window=150)
-    behind = case.batch.block_ids[: (500 - queries - 149) // BLOCK_SIZE]
-    case.kv.keys[behind] = case.kv.values[behind] = math.nan
-    assert torch.equal(case.run(window=150), expected)
+@pytest.mark.parametrize(
+    ("queries", "exact", "int8"), [(1, False, False), (50, False, False), (50, True, False), (1, True, True)]
+)
+def test_blocks_behind_the_window_may_be_given_up(queries: int, exact: bool, int8: bool) -> None:
+    # The first key in the window begins a block in the middle of a key tile.
+    case, window = Case([(queries, 500)], kv_heads=1, int8=int8), 501 - queries - 9 * BLOCK_SIZE
+    case.kernels.exact = exact
+    expected = case.run(window=window)
+    unused = min(set(range(BLOCKS)) - set(case.batch.block_ids.tolist()))
+    assert case.kv.parts[-1][unused].isnan().all()
+    case.batch.block_ids[:9] = unused
+    assert torch.equal(case.run(window=window), expected)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_windows_page_may_be_larger_than_its_layers(int8: bool) -> None:
+    batch = paged_batch([(3, 3), (1, 1)], 8, device=DEVICE)
+    qkv = torch.randn(4, 4 * 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    layers, results = [StateShape(1, 48, 81, 2), *[KVShape(1, 32, int8, window=40)] * 2], []
+    for ops in (CudaKernels(DEVICE, torch.float32), ReferenceKernels(DEVICE, torch.float32)):
+        pool = ops.new_pool(layers, 8)
+        assert pool.blocks[0].nbytes % 128 == 64
+        pool.blocks.fill_(math.nan)
+        q = ops.rotate_and_store(qkv, pool.layers[2], batch, None, None)
+        results.append((ops.attention(q, pool.layers[2], batch, 0.2, True, 40), pool.blocks.isnan()))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "dtype"), [(80, torch.float32), *((size, HALF) for size in (64, 128, 256, 512))], ids=str
+)
+def test_int8_keys_and_values_match_split_and_whole(
+    head_size: int, dtype: torch.dtype, scratch: list[Pieces]
+) -> None:
+    Case([(1, 300), (12, 70), (1, 3)], dtype, 2, 3, head_size, processors=8, sinks=True, int8=True).check()
+    assert splits_of(scratch[0])[0] > splits_of(scratch[0])[-1] == 1
+
+
+def test_small_int8_values_keep_their_small_weights_in_fp16() -> None:
+    case = Case([(1, 300)], kv_heads=1, int8=True)
+    expected = case.run().float()
+    case.kv.value_scales.mul_(2**-9)
+    torch.testing.assert_close(case.run().float() * 2**9, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -237,10 +274,14 @@ def test_a_block_beyond_32_bit_offsets_is_found() -> None:
     assert torch.equal(case.run(), expected)
 
 
-@pytest.mark.parametrize(("window", "sinks"), [(None, False), (700, False), (128, True)])
-def test_an_exact_row_has_the_same_bits_however_it_is_chunked(window: int | None, sinks: bool) -> None:
+@pytest.mark.parametrize(
+    ("window", "sinks", "int8"), [(None, False, False), (700, False, True), (128, True, False)]
+)
+def test_an_exact_row_has_the_same_bits_however_it_is_chunked(
+    window: int | None, sinks: bool, int8: bool
+) -> None:
     length = 4200  # past one lap of the splits
-    case = Case([(length, length)], kv_heads=1, group=2, sinks=sinks)
+    case = Case([(length, length)], kv_heads=1, group=2, sinks=sinks, int8=int8)
     case.kernels.exact = True
 
     def rows(kernels: ReferenceKernels, start: int, end: int) -> Tensor:

@@ -52,7 +52,8 @@ def test_every_operation_matches_the_reference(name, dtype):
     # The Triton product is slow to compile and to interpret, so only one dtype tries it at every width.
     products = dtype == HALF or name == "qwen3"
     for exact in [dtype == HALF] if INTERPRETED else [False, True][: 1 + products]:
-        checks = check_kernels(triton_kernels(dtype, exact), SPECS[name], FORMATS if products else [FLOAT])
+        formats, int8_kv = FORMATS if products else [FLOAT], dtype == HALF and name in ("qwen3", "llama-8b")
+        checks = check_kernels(triton_kernels(dtype, exact), SPECS[name], formats, int8_kv)
         assert [check for check in checks if check.failure] == []
 
 
@@ -141,12 +142,46 @@ def test_heads_are_turned_in_part_with_normed_values_or_with_no_keys(kv_heads, h
     assert_close(*results, equal_nan=True)
 
 
-def test_a_padding_token_stores_nothing():
+@pytest.mark.parametrize(
+    ("kv_heads", "head_size", "turned"), [(2, 80, 20), (0, 64, 64), (3, 6, 6), (1, 256, 64), (1, 512, 512)]
+)
+def test_heads_are_mixed_and_rounded_to_int8_as_the_reference_does(kv_heads, head_size, turned):
+    batch, rotary = paged_batch([(2, 33)], 2, device=DEVICE), randn(33, turned)
+    norms = tuple(Norm(weight.clone(), None, 0.1, False) for weight in randn(2, head_size))
+    qkv, results = 3 * randn(2, (3 + 2 * kv_heads) * head_size), []
+    for ops in (triton_kernels(torch.float32), REFERENCE):
+        (layer,) = filled_pool(ops, [KVShape(max(kv_heads, 1), head_size, int8=True)], batch, 2).layers
+        kv = layer if kv_heads else layer.without_heads()
+        results.append((ops.rotate_and_store(qkv, kv, batch, rotary, norms, kv_heads > 0), *layer.parts))
+    (queries, keys, values, *scales), expected = results
+    assert_close([queries, *scales], [expected[0], *expected[3:]], equal_nan=True)
+    for found, truth in zip((keys, values), expected[1:3], strict=True):
+        assert (found.int() - truth).abs().sum() <= 1  # a near tie may go either way
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_int8_rounds_ties_to_even_keeps_zeros_and_marks_a_spoilt_head_by_its_scale():
+    kernels, batch = triton_kernels(), paged_batch([(4, 4)], 1, device=DEVICE)
+    (kv,) = kernels.new_pool([KVShape(1, 8, int8=True)], 1).layers
+    values = torch.zeros(4, 8)
+    values[0], values[2, 3], values[3, 3] = (
+        torch.tensor([-127, -2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 0]),
+        math.nan,
+        math.inf,
+    )
+    kernels.rotate_and_store(values.repeat(1, 3).to(DEVICE, HALF), kv, batch, None, None)
+    assert kv.values[0, 0, :2].tolist() == [[-127, -2, 0, 0, 2, 2, 3, 0], [0] * 8]
+    for scales in (kv.key_scales[0, 0, :4], kv.value_scales[0, 0, :4]):
+        assert ((scales > 0) & scales.isfinite()).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_a_padding_token_stores_nothing(int8_kv):
     kernels, batch = triton_kernels(), paged_batch([(2, 33)], 4, device=DEVICE, pad_tokens=3)
-    pool = filled_pool(kernels, [KVShape(1, 32)] * 2, batch, 4)
-    unwritten = pool.blocks.isnan()
+    pool = filled_pool(kernels, [KVShape(1, 32, int8_kv)] * 2, batch, 4)
+    unwritten = [layer.parts[-1].isnan() for layer in pool.layers]
     kernels.rotate_and_store(randn(5, 128).to(HALF), pool.layers[1], batch, None, None)
-    assert torch.equal(pool.blocks.isnan(), unwritten)
+    assert_close([layer.parts[-1].isnan() for layer in pool.layers], unwritten)
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, (100, 1, 1, 0), (1e-6, 3, 0.5, 1)])
