@@ -24,6 +24,8 @@ OPERATIONS = sorted(Kernels.__abstractmethods__ - NOT_OPERATIONS | {"logits"})
 SELDOM_USED = {"route", "routed_linear", "combine", "add_scale", "cap"}
 # It has all of those. Its heads are cut down, because attention would take most of the time.
 GEMMA = with_attention(spec_of("tiny-gemma4"), head_size=[16] * 3, rotary=[None] * 3)
+HYBRID = spec_of("tiny-qwen3.5-moe")
+USERS = dict.fromkeys(SELDOM_USED, GEMMA) | {"gated_delta": HYBRID, "gate": HYBRID}
 
 
 def spoilt(result):
@@ -34,11 +36,11 @@ def spoilt(result):
     return 1.1 * result if result.is_floating_point() else result + 1
 
 
-def failed_checks(operation, spec, when=lambda *arguments: True):
+def failed_checks(operation, spec, when=lambda *arguments: True, int8_kv=False):
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
     right = getattr(kernels, operation)
     setattr(kernels, operation, lambda *given: spoilt(right(*given)) if when(*given) else right(*given))
-    return [check.name for check in check_kernels(kernels, spec) if check.failure]
+    return [check.name for check in check_kernels(kernels, spec, FORMATS, int8_kv) if check.failure]
 
 
 def doctor(*flags):
@@ -48,7 +50,7 @@ def doctor(*flags):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_fault_in_any_operation_fails_a_check(operation):
-    assert operation in failed_checks(operation, GEMMA if operation in SELDOM_USED else spec_of("tiny-llama"))
+    assert operation in failed_checks(operation, USERS.get(operation, spec_of("tiny-llama")))
 
 
 @pytest.mark.parametrize(
@@ -59,11 +61,31 @@ def test_a_fault_in_any_operation_fails_a_check(operation):
         ("rotate_and_store", GEMMA, lambda qkv, kv, *rest: kv.keys.shape[1] == 0),
         ("rotate_and_store", GEMMA, lambda *given: given[5]),
         ("route", GEMMA, lambda scores, routing, real: real < len(scores)),
+        ("gate", HYBRID, lambda x, gates: gates.shape[1] == 1),
     ],
-    ids=["sinks", "clamps", "no keys", "normed values", "padding"],
+    ids=["sinks", "clamps", "no keys", "normed values", "padding", "one gate"],
 )
 def test_a_fault_that_only_one_family_would_meet_fails_a_check(operation, spec, when):
     assert failed_checks(operation, spec, when) == [operation]
+
+
+@pytest.mark.parametrize("operation", ["rotate_and_store", "attention"])
+def test_a_fault_that_only_an_int8_pool_would_meet_fails_a_check(operation):
+    failed = failed_checks(operation, spec_of("tiny-llama"), lambda x, kv, *rest: kv.int8, int8_kv=True)
+    assert failed == [f"int8_kv_{operation}"]
+
+
+def test_a_state_that_is_not_stored_fails_a_check():
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+    right = kernels.gated_delta
+
+    def storing_only_at_first(*given):
+        batch = given[-1]
+        targets = batch.state_targets.masked_fill(torch.arange(len(batch.slots)) >= batch.query_starts[1], -1)
+        return right(*given[:-1], replace(batch, state_targets=targets))
+
+    kernels.gated_delta = storing_only_at_first
+    assert [check.name for check in check_kernels(kernels, HYBRID, []) if check.failure] == ["gated_delta"]
 
 
 def test_a_fault_in_a_routers_product_fails_its_check():
@@ -108,7 +130,8 @@ def test_the_doctor_passes_every_check_here_and_reports_a_broken_kernel(monkeypa
     formats = ("int8", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL")
     kinds = ("embed", "linear", "logits", "routed_linear")
     products = {f"{format}_{name}" for format in formats for name in kinds}
-    assert verdicts.keys() == {*OPERATIONS, *products, "router", "recorded steps"}
+    int8_kv = {"int8_kv_rotate_and_store", "int8_kv_attention"}
+    assert verdicts.keys() == {*OPERATIONS, *products, *int8_kv, "router", "recorded steps"}
 
     right = CpuKernels.score
     monkeypatch.setattr(CpuKernels, "score", lambda *given: spoilt(right(*given)))

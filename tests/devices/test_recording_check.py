@@ -63,6 +63,37 @@ def test_a_recording_that_ignores_part_of_its_step_fails(name):
     assert "where rounding explains" in failure(FAULTS[name])
 
 
+def hybrid_failure(fault, int8=False):
+    """Its model has states, a window and full attention."""
+    kernels, spec = Recording(fault), spec_of("tiny-qwen3.5")
+    recurrent, *_, full = spec.layers
+    spec = replace(spec, layers=(recurrent, replace(full, mixer=replace(full.mixer, window=40)), full))
+    weights, kv = RandomWeights(spec, kernels.device), full.mixer.memory._replace(int8=int8)
+    memories = [recurrent.mixer.memory, kv._replace(window=40), kv]
+    decoder = load_decoder(weights, kernels, 128, choose_formats(weights))
+    return check_recordings(Runner(decoder, 60, StepShape(8, 4, 4, 8), 128, memories)).failure
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_true_recordings_pass_with_states_and_windows(int8):
+    assert hybrid_failure(lambda batch: batch, int8) is None
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda batch: replace(batch, state_sources=torch.full_like(batch.state_sources, -1)),
+        lambda batch: replace(batch, state_targets=torch.full_like(batch.state_targets, -1)),
+        lambda batch: replace(
+            batch, windows=tuple((slots, 0 * starts + starts[0]) for slots, starts in batch.windows)
+        ),
+    ],
+    ids=["reads no state", "stores no state", "always the first window"],
+)
+def test_a_recording_that_ignores_a_state_or_a_window_fails(fault):
+    assert "where rounding explains" in hybrid_failure(fault)
+
+
 def test_logits_that_are_no_numbers_fail_though_the_recording_agrees(monkeypatch):
     right = Recording.logits
     monkeypatch.setattr(Recording, "logits", lambda *given: right(*given) * torch.nan)

@@ -17,7 +17,7 @@ def doctor(
     options: Options,
     model: Annotated[
         str | None,
-        flag("model", "Check at this model's widths and in its formats, in place of five small ones."),
+        flag("model", "Check at this model's widths and in its formats, in place of six small ones."),
     ] = None,
 ) -> None:
     """Show the device and kernels in use, and check each kernel against its reference."""
@@ -38,7 +38,14 @@ def doctor(
 
     small = {
         name: spec_of(name)
-        for name in ("tiny-gpt2", "tiny-llama", "tiny-qwen3", "tiny-gpt-oss", "tiny-gemma4")
+        for name in (
+            "tiny-gpt2",
+            "tiny-llama",
+            "tiny-qwen3",
+            "tiny-gpt-oss",
+            "tiny-gemma4",
+            "tiny-qwen3.5-moe",
+        )
     }
     try:
         device, checkpoint = choose_device(options), open_checkpoint(model) if model else None
@@ -60,7 +67,8 @@ def doctor(
     cures = set()
     with closing(kernels):
         for shape, spec in ({checkpoint.name: checkpoint.spec} if checkpoint else small).items():
-            for name, failure in check_kernels(kernels, spec, formats):
+            int8_kv = options.kv_dtype == "int8" or spec is small["tiny-qwen3.5-moe"]
+            for name, failure in check_kernels(kernels, spec, formats, int8_kv):
                 results.setdefault(name, "ok")
                 if failure:
                     results[name] = f"FAILED at the widths of {shape}: {failure}"
