@@ -8,6 +8,7 @@ import torch
 from driving import new_engine, picks_of, random_tokens, request, run
 from gguf_models import tiny_gguf
 from serving import SMOL
+from tokenloom.core import sizing
 
 MODELS = {
     "smol": (SMOL, torch.bfloat16),
@@ -23,6 +24,8 @@ MODELS = {
     "gpt-oss": ("gpt-oss-mxfp4", torch.bfloat16),
     "gemma": ("gemma4-small", torch.bfloat16),
     "gemma-int4": ("gemma4-experts", torch.bfloat16),
+    "hybrid": ("qwen3_5", torch.bfloat16),
+    "hybrid-experts": ("qwen3_5_moe-odd", torch.float32),
 }
 LENGTHS = (90, 1, 33, 64, 120)
 
@@ -67,7 +70,8 @@ def test_chunking_changes_nothing(engine_with, alone, step_tokens):
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
-def test_preempted_sequences_resume_with_the_same_tokens(engine_with, alone, prefix_cache):
+def test_preempted_sequences_resume_with_the_same_tokens(engine_with, alone, prefix_cache, monkeypatch):
+    monkeypatch.setattr(sizing, "LEAST_SNAPSHOTS", 4)  # which gives three sequences their states, and no more
     engine = engine_with(kv_cache_tokens=256, prefix_cache=prefix_cache)
     assert picks_of(engine, *requests()) == alone
     assert engine.scheduler.preemptions > 0

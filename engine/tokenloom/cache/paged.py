@@ -7,7 +7,7 @@ eviction takes a tail before the blocks that lead to it.
 
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tokenloom.cache.blocks import BlockTable, KVBlocks
@@ -99,8 +99,8 @@ class PagedCache:
 
     # Blocks that keep every token serve a prompt wherever it departs, so these three have nothing to do here.
 
-    def prepare(self, table: BlockTable, stop: int) -> None:
-        """The next step will compute a sequence's tokens up to `stop`."""
+    def prepare(self, table: BlockTable, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+        """The next step will compute a sequence's tokens up to `stop`. Its scope has these `waiting`."""
 
     def advance(self, table: BlockTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
         """The chunk has run, and so many of the sequence's tokens now count as computed."""

@@ -8,8 +8,9 @@ tokens, and wherever one has just departed. `states.py` and `windows.py` say wha
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from tokenloom.cache.blocks import BlockTable
@@ -19,6 +20,7 @@ from tokenloom.cache.snapshots import BLOCK_GRACE, Kind, Snapshot, Snapshots
 from tokenloom.request import NEAR, Landmark
 
 INTERVAL = 512
+FORESEEN = 8  # of the waiting prompts, so many get a snapshot where they part from one that is being read
 
 
 @dataclass(slots=True)
@@ -89,6 +91,11 @@ class ResumingCache(PagedCache, ABC):
         point = twin.want(min(shared_length(tokens, wanted), len(tokens) - 1))
         return point if point >= end else 0
 
+    def prepare(self, table: Any, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+        for other in islice(waiting, FORESEEN):
+            if NEAR < (shared := min(shared_length(tokens, other), len(other) - 1)) <= stop:
+                table.want(shared)
+
     def admit(self, table: Any, match: Match, tokens: list[int], usable: int) -> int:
         """The blocks between the snapshot and `match.found` are shared, and are rewritten as they are."""
         self._pass_through(table, tokens, match.tokens)
@@ -152,6 +159,18 @@ class ResumingCache(PagedCache, ABC):
             if len(self.pool.free) >= pages or not weakest or weakest.rank >= rank:
                 return
             self._drop(weakest)
+            self._prune(weakest)
+
+    def _prune(self, dropped: Snapshot) -> None:
+        """Evicts the blocks that led only to this snapshot, such as those of a dropped thought."""
+        index = self.full.index
+        block: int | None = index.closest(dropped.parent, dropped.tail)[1]
+        while block is not None and block in self.full.idle:
+            entry = index.entries[block]
+            if (entry.key and index.has_children(entry.key)) or self.snapshots.end_in(entry):
+                return
+            self.full.discard(block)
+            block = index.full.get(entry.parent)
 
     def _evict_blocks(self, pages: int, rank: float) -> None:
         idle = self.full.idle

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenloom.cache.prefix import Entry
 from tokenloom.request import Landmark
 
 Kind = Landmark | Literal["interval", "reply"]
@@ -81,6 +82,9 @@ class Snapshots:
 
     def need(self, block: int) -> bool:
         return block in self._by_block
+
+    def end_in(self, block: Entry) -> bool:
+        return any(block.tokens[: len(tail)] == tail for tail in self._by_text.get(block.parent, ()))
 
     def add(self, new: Snapshot) -> Snapshot:
         """Gives the one that stands for that text, which may be an earlier one."""

@@ -75,7 +75,8 @@ class StateCache(ResumingCache):
             table.next_states.append(self._take_state())
         return min(guesses, table.room - length, len(table.next_states) - 1)
 
-    def prepare(self, table: Any, stop: int) -> None:
+    def prepare(self, table: Any, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+        super().prepare(table, tokens, stop, waiting)
         if not self._leaves_snapshots(table):
             return
         ranks, previous = {}, table.last.position if table.last and table.last.kept else 0

@@ -10,6 +10,7 @@ cache starts the count ahead. A preempted sequence starts again from whatever is
 
 import logging
 import time
+from collections.abc import Iterator
 
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
@@ -60,7 +61,7 @@ class Scheduler:
             # Rows from `first_output` on need logits. That is usually just the last token's row.
             stop = min(stop, sequence.first_output + outputs_left)
             if stop > sequence.computed:
-                self.cache.prepare(sequence.table, stop)
+                self.cache.prepare(sequence.table, sequence.tokens, stop, self._waiting_texts(sequence))
                 chunks.append(chunk := sequence.chunk(stop))
                 tokens_left -= len(chunk.tokens)
                 outputs_left -= chunk.outputs
@@ -166,6 +167,9 @@ class Scheduler:
                 sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
                 sequence.found_tokens = table.found
             self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+
+    def _waiting_texts(self, beside: Sequence) -> Iterator[list[int]]:
+        return (each.tokens for each in self.waiting.values() if each.table.scope == beside.table.scope)
 
     def _lane(self, sequence: Sequence) -> int:
         """Lane 0 is served first. It is for priority requests, but now and then the others get a turn."""

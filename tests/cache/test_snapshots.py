@@ -1,0 +1,140 @@
+"""Which snapshots are taken and which are kept, for states and for windows, with a stand-in for the model."""
+
+import pickle
+import time
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+
+from stand_in import BLOCK, STATE_PAGES, WINDOW_PAGES, Loop, ask, pages_needed
+from tokenloom.cache import resuming
+from tokenloom.cache.disk import DiskTier
+
+INTERVAL = 64
+TEXT, OTHER = list(range(3, 1003)), list(range(2000, 3000))
+
+pytestmark = pytest.mark.parametrize("kind", ["state", "window"])
+
+
+@pytest.fixture(autouse=True)
+def short_intervals(monkeypatch):
+    monkeypatch.setattr(resuming, "INTERVAL", INTERVAL)
+
+
+def loop_with_room(kind, tokens, snapshots, **more):
+    """For one sequence of that length to run, and for about so many snapshots beside it."""
+    each = STATE_PAGES if kind == "state" else 2 * WINDOW_PAGES
+    return Loop(pages_needed(kind, tokens, 16) + snapshots * each, 16, kind=kind, **more)
+
+
+def points(loop):
+    return sorted(snapshot.position for snapshot in loop.cache.snapshots)
+
+
+def test_they_are_taken_at_landmarks_at_intervals_and_at_both_ends(kind):
+    loop = loop_with_room(kind, 300, 20, guess_seed=1)
+    loop.finish(ask(TEXT[:150], 101, landmarks={21: "setup", 25: "edge", 100: "latest"}))
+    assert points(loop) == [21, 25, 64, 100, 128, 149, 192, 250]
+    assert loop.computed == 250 + loop.drafted - loop.accepted
+
+
+def test_a_prompt_goes_on_from_the_last_one_before_it_departs_and_leaves_one_there(kind):
+    loop = loop_with_room(kind, 400, 6)
+    loop.finish(ask(TEXT[:400]))
+    kept = points(loop)
+    first, second = ask([*TEXT[: kept[0] + 40], 0, 0]), ask([*TEXT[: kept[0] + 40], 1, 1])
+    assert loop.finish(first) + loop.finish(second) == [kept[0], kept[0] + 40]
+    assert loop.outcomes[first].found_tokens == kept[0] + 40
+
+
+def test_under_pressure_they_thin_evenly_and_the_ends_stay(kind):
+    loop = loop_with_room(kind, 1000, 7)
+    loop.finish(ask(TEXT, landmarks={10: "setup", 990: "latest"}))
+    setup, *between = [point for point in points(loop) if point <= 990]
+    assert (setup, between[-1]) == (10, 990) and 4 <= len(between) < 1000 // INTERVAL
+    gaps = [after - before for before, after in pairwise([setup, *between])]
+    assert max(gaps) <= 2 * 990 / len(gaps)
+
+
+def test_a_long_conversation_in_a_small_pool_keeps_its_start_and_its_latest_turns(kind):
+    loop = loop_with_room(kind, 900, 4)
+    for turn in range(1, 21):
+        *earlier, last = edges = range(30, 31 + 40 * turn, 40)
+        landmarks = dict.fromkeys(edges, "edge") | {earlier[-1]: "recent", 30: "setup", last: "latest"}
+        # The opening of each reply differs from what comes back, as when a template drops the reasoning.
+        (cached,) = loop.finish(ask([*TEXT[: last + 3], 0, 0], 30, landmarks=landmarks))
+        assert turn == 1 or cached >= earlier[-1]
+    assert loop.finish(ask([*TEXT[: earlier[-1] + 2], 1])) >= [earlier[-1]]
+    assert loop.finish(ask([*TEXT[:32], 1, 1])) >= [30]
+
+
+def test_one_conversation_does_not_spend_anothers_end_on_spare_snapshots(kind):
+    loop = loop_with_room(kind, 1200, 6)
+    for length in range(300, 601, 100):
+        cached = [loop.finish(ask(text[:length]))[0] for text in (TEXT, OTHER)]
+        assert length == 300 or min(cached) >= length - 101
+
+
+def test_texts_that_have_long_gone_unused_make_way_for_new_snapshots(kind):
+    loop = loop_with_room(kind, 300, 150)
+    for number in range(150):
+        loop.finish(ask([number, *OTHER[:30]], 20))
+    assert len(loop.cache.pool.free) < 30
+    loop.finish(ask(TEXT[:300]))
+    assert {64, 128, 192, 256} <= set(points(loop))
+
+
+def test_twins_wait_for_a_snapshot_where_they_part(kind):
+    loop = loop_with_room(kind, 800, 20)
+    assert loop.finish(*[ask([*TEXT[:103], *[number] * 40]) for number in range(3)]) == [0, 103, 103]
+    assert loop.computed == 103 + 3 * 40
+
+
+def test_a_preempted_sequence_goes_on_where_it_was(kind):
+    loop, last = loop_with_room(kind, 400, 5), ask(OTHER[:20], 50)
+    loop.add(last)
+    for _ in range(30):
+        loop.step()
+    loop.scheduler._preempt_newest()
+    loop.finish()
+    assert loop.computed == 20 + 49
+
+
+def test_they_keep_to_their_scope_and_are_erased_with_it(kind):
+    loop = loop_with_room(kind, 400, 20)
+    assert [loop.finish(ask(TEXT[:90], scope=scope))[0] for scope in (b"a", b"b", b"a")] == [0, 0, 89]
+    loop.scheduler.forget(b"a")
+    assert {snapshot.scope for snapshot in loop.cache.snapshots} == {b"b"}
+    loop.scheduler.forget(b"b")
+    assert len(loop.cache.pool.free) == loop.cache.pool.size
+
+
+def test_they_expire_unless_a_prompt_passes_through_them(kind, monkeypatch):
+    loop, now = loop_with_room(kind, 400, 20, ttl=10), [0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    for now[0], prompt in ((0, TEXT[:90]), (8, [*TEXT[:70], 0]), (16, [*TEXT[:66], 1])):
+        (cached,) = loop.finish(ask(prompt))
+    assert cached >= 64 and 89 not in points(loop)
+    now[0] = 30
+    loop.cache.expire()
+    assert len(loop.cache.pool.free) == loop.cache.pool.size
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_they_outlast_a_restart_and_a_damaged_one_costs_only_the_way_from_the_one_before(
+    kind, tmp_path, damaged
+):
+    def cached(prompt):
+        with closing(DiskTier(tmp_path, 10**6, None)) as disk:
+            return loop_with_room(kind, 200, 10, disk=disk).finish(ask(prompt))[0]
+
+    cached(TEXT[:128])
+    before = set(tmp_path.glob("*/*"))
+    assert cached(TEXT[:150]) == 128
+    for path in set(tmp_path.glob("*/*")) - before if damaged else ():
+        data = path.read_bytes()
+        if len(pickle.loads(data[-Loop.block_bytes :])) > 1:  # pages, as a state or a window's block has
+            path.write_bytes(data[:-1] + b"x")
+    assert cached(TEXT[:150]) == (128 if damaged else 149)
+    assert 64 <= cached([*TEXT[: 64 + BLOCK], 0]) <= 64 + BLOCK
