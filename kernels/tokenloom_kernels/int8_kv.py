@@ -5,8 +5,8 @@ multiplies its score, and a value's scale its weight in the softmax, so no kerne
 
 A few channels of a key are far larger than the rest, and would leave those only a few steps. So each key is
 first mixed by a Hadamard matrix, which spreads every channel over many. That halves the error in attention's
-result. The matrix is orthogonal and the queries are mixed by it too, so no score changes. Values are rounded as
-they are: mixing gains less there, and attention's result would have to be mixed back.
+result. The matrix is orthogonal and the queries are mixed by it too, so no score changes. Values are rounded
+as they are: mixing gains less there, and attention's result would have to be mixed back.
 """
 
 import math

@@ -1,7 +1,8 @@
 """Paged attention as two small matrix products, with a running softmax between them.
 
 Layout: for one KV head a block holds keys as [head_size, BLOCK_SIZE], so that scores vectorise
-across positions, then values as [BLOCK_SIZE, head_size rounded up to BLOCK_SIZE].
+across positions, then values as [BLOCK_SIZE, head_size rounded up to BLOCK_SIZE]. In int8, each of
+the two is followed by its BLOCK_SIZE scales, which multiply the scores and the softmax's weights.
 Task: up to TASK_ROWS (token, query head) pairs that share a KV head, which is read once for them all.
 Order of sums: positions from first to last, with the softmax brought up to date at each multiple of
 SEGMENT. A hidden position adds exactly zero. So a row's bits depend on its position alone, not on
@@ -20,9 +21,11 @@ from tokenloom_kernels.cpu.instruction import Floats, Ints, Stored
 from tokenloom_kernels.cpu.memory import (
     CACHE_LINE,
     Pointer,
+    inlined,
     item_bytes,
     kernel,
     named_for,
+    pointer,
     prefetch,
     round_up,
 )
@@ -33,6 +36,8 @@ from tokenloom_kernels.operands import BLOCK_SIZE, MAX_HEAD_SIZE, KVLayer, KVSha
 
 SEGMENT = 8 * BLOCK_SIZE
 TASK_ROWS = 8 * TILE_ROWS
+SCALES_BYTES = BLOCK_SIZE * torch.float32.itemsize
+INT8_LEAD = 4  # blocks to prefetch ahead. One, which does for floats, goes by before memory has answered
 NO_SCORE_YET = -1e30  # finite, so that subtracting it from a hidden score is never inf - inf
 
 # A thread's scratch memory, in floats. The odd strides keep rows out of each other's cache sets.
@@ -46,7 +51,8 @@ assert TOTALS + TASK_ROWS <= FREE
 
 
 def head_bytes(shape: KVShape, dtype: torch.dtype) -> int:
-    return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, BLOCK_SIZE)) * dtype.itemsize
+    numbers = BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, BLOCK_SIZE))
+    return numbers + 2 * SCALES_BYTES if shape.int8 else numbers * dtype.itemsize
 
 
 def block_bytes(layers: Sequence[KVShape], dtype: torch.dtype) -> int:
@@ -57,10 +63,20 @@ def block_bytes(layers: Sequence[KVShape], dtype: torch.dtype) -> int:
 
 
 def kv_layer(memory: torch.Tensor, shape: KVShape, dtype: torch.dtype) -> KVLayer:
-    heads = memory.view(dtype).unflatten(1, (shape.kv_heads, -1))
-    keys = heads[..., : shape.head_size * BLOCK_SIZE].unflatten(2, (-1, BLOCK_SIZE)).mT
-    values = heads[..., shape.head_size * BLOCK_SIZE :].unflatten(2, (BLOCK_SIZE, -1))
-    return KVLayer(keys, values[..., : shape.head_size])
+    heads = memory.view(torch.int8 if shape.int8 else dtype).unflatten(1, (shape.kv_heads, -1))
+    size, gap = shape.head_size, SCALES_BYTES * shape.int8
+    lengths = [size * BLOCK_SIZE, gap, round_up(size, BLOCK_SIZE) * BLOCK_SIZE, gap]
+    keys, key_scales, values, value_scales = heads.split(lengths, dim=2)
+    keys, values = keys.unflatten(2, (-1, BLOCK_SIZE)).mT, values.unflatten(2, (BLOCK_SIZE, -1))[..., :size]
+    if not shape.int8:
+        return KVLayer(keys, values)
+    return KVLayer(keys, values, 0, key_scales.view(torch.float32), value_scales.view(torch.float32))
+
+
+@inlined
+def scales_of(numbers: Pointer, width: int) -> Pointer:
+    """Those of one head's int8 keys or values in a block, which has `width` of them for each token."""
+    return pointer(numbers + width * BLOCK_SIZE, np.float32(0))
 
 
 class Attention(NamedTuple):
@@ -99,7 +115,7 @@ def block_product(rows: int) -> Callable[..., None]:
     @kernel
     @named_for(rows)
     def product(x: Rows, w: Rows, steps: int, before: Rows, out: Rows, ahead: Pointer) -> None:
-        """out = before + x w, for `rows` rows and BLOCK_SIZE columns. `ahead` is the next w."""
+        """out = before + x w, for `rows` rows and BLOCK_SIZE columns. `ahead` is a later w."""
         for column in range(0, BLOCK_SIZE, columns):
             sums = load_tile(before.start + column, before.stride, rows, columns)
             for step in range(steps):
@@ -132,6 +148,18 @@ def multiply(rows: int, x: Rows, w: Rows, steps: int, before: Rows, out: Rows, a
             product_5(tile_x, w, steps, tile_before, tile_out, ahead)
         else:
             product_6(tile_x, w, steps, tile_before, tile_out, ahead)
+
+
+@kernel
+def apply_scales(rows: int, scores: Rows, numbers: Pointer, width: int, ahead: Pointer) -> None:
+    """Multiplies one block's scores or weights by the scales of its keys or values, if those are int8."""
+    if item_bytes(numbers) == 1:
+        for at in range(0, BLOCK_SIZE, LANES):
+            prefetch(scales_of(ahead, width) + at)
+            scales = load(scales_of(numbers, width) + at)
+            for row in range(rows):
+                place = scores.start + (row * scores.stride + at)
+                store(place, load(place) * scales)
 
 
 @kernel
@@ -210,17 +238,20 @@ def attention(op: Attention, task: int, scratch: Pointer) -> None:
             max(segment, start) // BLOCK_SIZE,
             min((segment + SEGMENT - 1) // BLOCK_SIZE, last_block),
         )
+        lead = min(INT8_LEAD if item_bytes(keys) == 1 else 1, last + 1 - first)
         for block in range(first, last + 1):
             scores = Rows(scratch + (SCORES + (block - first) * BLOCK_SIZE), np.int64(SCORE_STRIDE))
             here = table[block] * op.block_stride
+            coming = block + lead
             ahead = (
-                keys + table[block + 1] * op.block_stride
-                if block < last
-                else values + table[first] * op.block_stride
+                keys + table[coming] * op.block_stride
+                if coming <= last
+                else values + table[first + coming - last - 1] * op.block_stride
             )
             multiply(
                 rows, queries, Rows(keys + here, np.int64(BLOCK_SIZE)), op.head_size, zeros, scores, ahead
             )
+            apply_scales(rows, scores, keys + here, op.head_size, ahead)
         for row in range(rows):
             position = length - tokens + (first_row + row) // op.group
             low, high = position - op.window + 1, position + 1 if op.causal else length
@@ -229,8 +260,10 @@ def attention(op: Attention, task: int, scratch: Pointer) -> None:
         for block in range(first, last + 1):
             weights = Rows(scratch + (SCORES + (block - first) * BLOCK_SIZE), np.int64(SCORE_STRIDE))
             here = table[block] * op.block_stride
-            ahead = (values if block < last else keys) + table[min(block + 1, last_block)] * op.block_stride
+            coming = block + lead
+            ahead = (values if coming <= last else keys) + table[min(coming, last_block)] * op.block_stride
             steps = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # an unwritten slot may hold NaN
+            apply_scales(rows, weights, values + here, op.value_stride, ahead)
             for at in range(0, op.value_stride, BLOCK_SIZE):
                 sums = Rows(scratch + (SUMS + at), np.int64(HEAD_STRIDE))
                 multiply(

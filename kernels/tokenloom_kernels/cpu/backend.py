@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_kernels.blocks import Blocks
-from tokenloom_kernels.cpu import attention, delta, experts, gate, rowwise, sampling, scoring
+from tokenloom_kernels.cpu import attention, delta, experts, gate, int8_kv, rowwise, sampling, scoring
 from tokenloom_kernels.cpu.assembler import Assembler, padded
 from tokenloom_kernels.cpu.blocks import layout as block_layout
 from tokenloom_kernels.cpu.forms import FORM
@@ -172,7 +172,7 @@ class CpuKernels(Kernels):
             out_stride=out.stride(0),
             **pool_arguments(kv),
         )
-        return self._assembler.issue(arguments, out)
+        return self._assembler.issue(int8_kv.store_instruction(arguments) if kv.int8 else arguments, out)
 
     def attention(
         self,
@@ -205,7 +205,7 @@ class CpuKernels(Kernels):
             out_stride=out.stride(0),
             **pool_arguments(kv),
         )
-        return self._assembler.issue(arguments, out)
+        return self._assembler.issue(int8_kv.attention_instruction(arguments) if kv.int8 else arguments, out)
 
     def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
         """A recording here has no padding: each of its operations reads the number of real rows."""

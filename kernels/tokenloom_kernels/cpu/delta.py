@@ -241,7 +241,7 @@ def run_head(op: Delta, task: int, scratch: Pointer) -> None:
     if next_sequence < op.sizes[1] and op.sources[next_sequence] >= 0:
         ahead = cell_of(op, np.int64(op.sources[next_sequence]), next_head)
 
-    first, end = np.int64(op.query_starts[sequence]), op.query_starts[sequence + 1]
+    first, end = op.query_starts[sequence], op.query_starts[sequence + 1]
     for last in range(first, end):
         tokens = last + 1 - first
         if tokens == RUN or last + 1 == end or op.targets[last] >= 0:

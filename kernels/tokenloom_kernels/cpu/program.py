@@ -232,7 +232,9 @@ def compile_work(sources: str) -> Callable[..., None]:
 def sources_digest(*more: Path) -> str:
     package = Path(__file__).parent
     files = sorted([*package.glob("*.py"), *more])
-    files += [package.parent / name for name in ("operands.py", "int8.py", "noise.py", "delta.py")]
+    files += [
+        package.parent / name for name in ("operands.py", "int8.py", "int8_kv.py", "noise.py", "delta.py")
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files) + FORM.name.encode()).hexdigest()
 
 

@@ -66,6 +66,8 @@ def write_lanes(builder: Any, place: Any, lanes: Any) -> None:
 def widen(builder: Any, raw: Any, stored: Any) -> Any:
     if stored == FP32:
         return raw
+    if stored == types.int8:
+        return builder.sitofp(raw, FLOATS)
     if stored == BF16:  # the top half of an fp32
         return builder.bitcast(builder.shl(builder.zext(raw, WORDS), filled(WORDS, 16)), FLOATS)
     if NATIVE_FP16:

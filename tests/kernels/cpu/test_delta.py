@@ -1,4 +1,4 @@
-"""Gated DeltaNet and gates against their plain twins. test_forms.py runs this file for the other forms."""
+"""Gated DeltaNet and gates against their plain twins. test_forms.py runs this file for other forms too."""
 
 import math
 import random

@@ -12,8 +12,9 @@ from tokenloom_kernels.cpu.forms import FEATURES, choose_form
 
 pytestmark = pytest.mark.slow
 
-KERNELS = ("operations", "blocks", "experts", "delta")
-KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in KERNELS]
+KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("operations", "blocks", "experts")]
+# These kernels use no form's own instructions, so they are compiled for only one form of each width.
+WIDTH_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("delta", "int8_kv")]
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 ZEN_4 = "+sse2,+sse4a,+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
 HASWELL = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+ssse3,+avx,+avx2,+fma,+f16c"}
@@ -47,14 +48,14 @@ def test_the_form_follows_the_processors_features(features, name):
 def test_another_form_passes_the_kernel_tests(form):
     # Most processors with AVX2 have no VNNI, and multiply bytes in another way.
     processor = HASWELL if form == "avx2" and "avx2" in FEATURES else {}
-    python("-m", "pytest", "-q", *KERNEL_TESTS, "-k", "bf16", TOKENLOOM_CPU_FORM=form, **processor)
+    tests = KERNEL_TESTS + WIDTH_TESTS * (form == "avx2")
+    python("-m", "pytest", "-q", *tests, "-k", "bf16", TOKENLOOM_CPU_FORM=form, **processor)
 
 
 @x86_only
 def test_the_oldest_x86_processor_passes_the_kernel_tests():
-    python(
-        "-m", "pytest", "-q", *KERNEL_TESTS, "-k", "fp16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2"
-    )
+    tests = KERNEL_TESTS + WIDTH_TESTS
+    python("-m", "pytest", "-q", *tests, "-k", "fp16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2")
 
 
 TILE_ASSEMBLY = """

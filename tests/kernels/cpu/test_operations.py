@@ -10,7 +10,7 @@ from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.examples import filled_pool, paged_batch
 from tokenloom_kernels.formats import INT8
-from tokenloom_kernels.operands import ClampedSwiglu, KVShape, Norm
+from tokenloom_kernels.operands import BLOCK_SIZE, ClampedSwiglu, KVShape, Norm
 from tokenloom_kernels.reference import ReferenceKernels
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -127,6 +127,19 @@ def test_attention_matches_the_reference(kernels, group, head_size, causal, wind
     q, sinks = torch.randn(len(batch.slots), 2 * group * head_size), 4 + torch.randn(2 * group)
     arguments = (q, kv, batch, 2 / head_size**0.5, causal, window, sinks if window == 45 else None)
     assert_close(kernels.attention(*arguments), REFERENCE.attention(*arguments), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [1, 45, 300])
+def test_attention_never_uses_the_blocks_that_have_left_a_window(kernels, window):
+    batch = paged_batch(RAGGED, 80)
+    kv, q = filled_pool(kernels, [KVShape(2, 64)], batch, 81).layers[0], torch.randn(len(batch.slots), 256)
+    before = [ops.attention(q, kv, batch, 0.2, True, window) for ops in (kernels, REFERENCE)]
+    for start, (queries, length) in zip(batch.table_starts, RAGGED, strict=True):
+        given_up = max(length - queries - window + 1, 0) // BLOCK_SIZE
+        batch.block_ids[start : start + given_up] = 80  # a page that is all NaN
+    assert 80 in batch.block_ids
+    after = [ops.attention(q, kv, batch, 0.2, True, window) for ops in (kernels, REFERENCE)]
+    assert_close(after, before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("window", "sinks"), [(None, None), (100, None), (None, torch.arange(6.0))])
