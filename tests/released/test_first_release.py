@@ -33,6 +33,7 @@ TINY_MODELS = (
     *("gpt2", "gpt2-untied", "llama", "llama-biased", "llama3", "llama3-old", "mistral"),
     *("mistral-linear-old", "qwen2", "qwen2-yarn-old", "qwen3", "qwen3-yarn"),
 )
+WINDOWED = ("mistral", "qwen2-yarn-old", "qwen3-yarn")
 CASES = [*product(TINY_MODELS, FORMATS), (SMOL, "bf16"), (SMOL, "int8"), (GPT2, "fp32"), (GPT2, "int8")]
 observe = runpy.run_path(str(HERE / "witness.py"))["observe"]
 
@@ -77,7 +78,9 @@ def test_replies_have_its_bits_when_computed_afresh_and_when_read_from_its_disk_
     before = stored()
     # A prompt's last token is always computed, for its logits.
     assert observe(model, options) == {"bits": said["bits"], "computed": [1, 1, 1]}
-    assert stored() == before != {}
+    # A model with windows stores its two groups of layers apart, beside the files that hold both.
+    assert before and before.items() <= stored().items()
+    assert (stored() != before) == (name in WINDOWED)
 
 
 def test_its_benchmark_report_renders_with_every_figure(release, tmp_path):

@@ -1,4 +1,4 @@
-"""Mixed and unruly load on a small pool. `make soak` runs it for ten minutes."""
+"""Mixed and unruly load on a small pool. `make soak` runs it for ten minutes on each model."""
 
 import json
 import os
@@ -91,8 +91,10 @@ def client(url, requests, alone, deadline, seed):
     return counts
 
 
-def test_every_good_request_gives_what_it_gives_alone_and_nothing_leaks():
-    with serve(SMOL, "--kv-cache-tokens", 1024, "--exact", "--threads", 2) as server:
+@pytest.mark.parametrize("name", [SMOL, "qwen3_5"])
+def test_every_good_request_gives_what_it_gives_alone_and_nothing_leaks(tiny, name):
+    model = SMOL if name == SMOL else tiny(name, max_position_embeddings=1024)
+    with serve(model, "--kv-cache-tokens", 1024, "--exact", "--threads", 2) as server:
         requests, process = list(good_requests()), psutil.Process(server.process.pid)
         alone = [scored([server.ok(path, **body, speculate=False)]) for path, body in requests]
         deadline = time.monotonic() + SECONDS

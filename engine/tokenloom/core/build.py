@@ -80,7 +80,7 @@ def build_runners(
     sizes = choose_sizes(specs[0], options, cuda, layout, page_bytes, free - taken)
     if kernels.self_test:
         for model, formats in models:
-            require_kernels(kernels, model.spec, formats_in(formats))
+            require_kernels(kernels, model.spec, formats_in(formats), options.kv_dtype == "int8")
 
     def runner_for(index: int, pages: int) -> Runner:
         context = min(sizes.context, specs[index].max_context)

@@ -131,10 +131,7 @@ def describe(
 def describe_pool(runner: Runner, options: Options) -> str:
     layout, pages = runner.layout, runner.pool.blocks
     size = f"{pages.nbytes / 1e9:.2f} GB" + ", int8" * (options.kv_dtype == "int8")
-    text = f"{len(pages) * BLOCK_SIZE:,} tokens ({size})"
+    text = f"{len(pages) // (1 + layout.window_pages) * BLOCK_SIZE:,} tokens ({size})"
     if layout.state_pages:
-        state = f"{layout.state_pages * layout.page_bytes / 1e6:,.0f} MB"
-        return f"{text}, less {layout.state_pages * BLOCK_SIZE:,} for each state or snapshot ({state})"
-    if layout.window_pages:
-        return f"{text}, less {layout.window_pages * layout.window:,} for each window or snapshot"
-    return text
+        return f"{text}, of which each state or snapshot takes {layout.state_pages * BLOCK_SIZE:,}"
+    return text + ", or more where they have left a window" * bool(layout.window_pages)
