@@ -32,7 +32,7 @@ from tokenloom_kernels.cpu.team import usable_cores
 from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
 from tokenloom_weights.gguf_files.naming import GgufFiles
 from tokenloom_weights.locate import locate
-from tokenloom_weights.spec import CheckpointError
+from tokenloom_weights.spec import CheckpointError, DenseSpec
 
 ROUNDS, GPT2 = 3, "openai-community/gpt2"
 
@@ -60,7 +60,9 @@ def ours(checkpoint: Checkpoint, options: Options) -> Generate:
 def write_gguf(checkpoint: Checkpoint, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     """Only for timing: it has no tokenizer, and its rotary pairs are left in our order."""
     spec, writer = checkpoint.spec, gguf.GGUFWriter(path, "llama")
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
+    if attention is None or not isinstance(mlp, DenseSpec):
+        sys.exit(f"This model's layers aren't Llama's. Name its GGUF file, or a model like {DEFAULT_MODEL}.")
     sizes = {
         "context_length": spec.max_context,
         "embedding_length": spec.hidden_size,
@@ -155,12 +157,14 @@ def short_round(generate: Generate) -> dict[str, float]:
 
 
 def full_round(generate: Generate) -> dict[str, float]:
+    """The long prompt is only ever added to, since llama.cpp can't rewind a recurrent state."""
     figures, long = short_round(generate), fresh(2048)
-    first, last = generate([long], 0, 32)
+    cold, _ = generate([long], 0, 1)
+    first, last = generate([long + fresh(32)], 2048, 32)
     return figures | {
         "Decode at 2,048 tokens": 31 / (last - first),
-        "Prefill, 2,048 tokens": 2048 / first,
-        "32 new tokens after 2,048 cached": 32 / generate([long + fresh(32)], 2048, 1)[0],
+        "Prefill, 2,048 tokens": 2048 / cold,
+        "32 new tokens after 2,048 cached": 32 / first,
         "16 requests at once": 16 * 64 / generate([fresh(32) for _ in range(16)], 0, 64)[1],
     }
 

@@ -8,6 +8,8 @@ ARCHITECTURES = {
     "mistral": "llama",
     "granitemoeshared": "granitemoe",
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gpt_oss": "gpt-oss",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
@@ -24,6 +26,7 @@ OWN_NAMES = {
     r"router\.scale": ("ffn_gate_inp.scale",),
     r"router\.per_expert_scale": ("ffn_down_exps.scale",),
     r"layer_scalar": ("layer_output_scale.weight",),
+    r"dt_bias": ("ssm_dt.bias",),
     r"sinks": ("attn_sinks.weight",),
 }
 
@@ -39,6 +42,23 @@ def own_tensors(architecture, name, array):
     else:
         parts = np.split(array, len(names), axis=int(array.ndim == 3)) if names else []
     return {f"blk.{name.split('.')[2]}.{own}": part for own, part in zip(names, parts, strict=True)}
+
+
+def qwen35_array(config, name, array):
+    """Its norms have their 1 added, and its value heads go round the key heads in turn."""
+    if "linear_attn" not in name:
+        return array + 1 if name.endswith("norm.weight") else array
+    if name.endswith("norm.weight"):
+        return array
+    heads, size = config.linear_num_value_heads, config.linear_value_head_dim
+    order = sorted(range(heads), key=lambda head: head % (heads // config.linear_num_key_heads))
+    if not re.search(r"(A_log|dt_bias|_[ab]\.weight)$", name):  # these have one number for each head
+        order = [head * size + at for head in order for at in range(size)]
+    if "out_proj" in name:
+        return array[:, order]
+    queries_and_keys, values = np.split(array.squeeze(), [len(array) - len(order)])
+    array = np.concatenate([queries_and_keys, values[order]])
+    return -np.exp(array) if name.endswith("A_log") else array
 
 
 def granite(config):
@@ -73,9 +93,28 @@ def gpt_oss(config):
     return {".attention.sliding_window_pattern": None}
 
 
+def qwen35(config):
+    turned = int(config["head_dim"] * config["rope_parameters"]["partial_rotary_factor"])
+    return {
+        ".attention.recurrent_layers": [kind == "linear_attention" for kind in config["layer_types"]],
+        ".attention.sliding_window_pattern": None,
+        ".expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+        ".feed_forward_length": None if "num_experts" in config else config["intermediate_size"],
+        ".full_attention_interval": 4,
+        ".rope.dimension_count": turned,
+        ".rope.dimension_sections": [11, 11, 10, 0],
+        ".ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        ".ssm.group_count": config["linear_num_key_heads"],
+        ".ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        ".ssm.state_size": config["linear_key_head_dim"],
+        ".ssm.time_step_rank": config["linear_num_value_heads"],
+    }
+
+
 def own_settings(architecture, config):
     """`config` is a dictionary."""
     of_family = {"granite": granite, "granitemoe": granite, "gemma4": gemma4, "gpt-oss": gpt_oss}
+    of_family |= {"qwen35": qwen35, "qwen35moe": qwen35}
     experts = {
         ".expert_count": config.get("num_local_experts") or config.get("num_experts"),
         ".expert_used_count": config.get("num_experts_per_tok") or config.get("top_k_experts"),

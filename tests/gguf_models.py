@@ -5,6 +5,7 @@ metadata or tensors, and `write` it. Tensor names come from the package's own ma
 """
 
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
-from gguf_families import ARCHITECTURES, PAIRED_ROTARY, own_settings, own_tensors
+from gguf_families import ARCHITECTURES, PAIRED_ROTARY, own_settings, own_tensors, qwen35_array
 from tiny_models import CHATML, reference_model, save_tiny
 
 # As in a Q4_K_M file, a fused matrix has parts of different types. "" stands for every other matrix.
@@ -65,7 +66,7 @@ class Twin:
             writer.add_key_value(key, value, GGUFValueType.get_type(value))
         writer.data_alignment = self.metadata.get("general.alignment", writer.data_alignment)
         for name, array in self.tensors.items():
-            is_matrix = array.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
+            is_matrix = array.ndim > 1 and name.endswith(".weight") and not re.search("gate_inp|conv1d", name)
             kind = GGMLQuantizationType[types.get(name.split(".")[-2], types[""]) if is_matrix else "F32"]
             writer.add_tensor(name, rounded(name, array, kind), raw_dtype=kind)
         writer.write_header_to_file()
@@ -90,6 +91,8 @@ def twin_of(folder):
         if architecture in PAIRED_ROTARY and ("q_proj" in name or "k_proj" in name):
             size = model.model.layers[0].self_attn.head_dim
             array = array[np.arange(len(array)).reshape(-1, 2, size // 2).swapaxes(1, 2).flatten()]
+        if architecture.startswith("qwen35"):
+            array = qwen35_array(config, name, array)
         usual = {names.get_name(name, [".weight", ".bias"]): array.T if ".c_" in name else array}
         for stored, part in (own_tensors(architecture, name, array) or usual).items():
             twin.tensors[stored] = np.ascontiguousarray(part)

@@ -91,7 +91,7 @@ def test_the_refusal_names_the_most_precise_format_that_would_fit(model, free, m
     assert re.search(cure, refusal(model, free, **more))
 
 
-@pytest.mark.parametrize("model", ["llama-8b", "qwen3-30b-a3b", "gemma4-26b-a4b"])
+@pytest.mark.parametrize("model", ["llama-8b", "qwen3-30b-a3b", "gemma4-26b-a4b", "qwen3.5-27b"])
 def test_the_size_that_is_foreseen_for_q4_k_m_is_that_of_such_weights(model):
     weights = RandomFourBitWeights(spec_of(model), torch.device("cpu"))
     size = weight_bytes(weights.spec, choose_formats(weights), torch.float16)

@@ -68,7 +68,10 @@ def test_fp32_agrees_and_bf16_errs_no_more_than_transformers_does(case):
     assert statistics.median(ratios) <= 1
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mistral", "qwen3-yarn", "qwen3-moe", "gpt-oss", "gemma4-small"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "mistral", "qwen3-yarn", "qwen3-moe", "gpt-oss", "gemma4-small", "qwen3_5", "qwen3_5_moe"],
+)
 def test_the_engine_decodes_as_transformers_scores(tiny, name):
     prompt = random_tokens(50, seed=1)
     engine = new_engine(tiny(name), torch.float32, max_step_tokens=16)

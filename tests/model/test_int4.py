@@ -17,9 +17,13 @@ from tokenloom_kernels.operands import Joined
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_weights.families import read_config
 from tokenloom_weights.settings import Settings
-from tokenloom_weights.synthetic import RandomWeights
+from tokenloom_weights.synthetic import RandomWeights, spec_of
 
 CPU = torch.device("cpu")
+SMALL_QWEN = {"model_type": "qwen3_5", "hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 49152}
+SMALL_QWEN |= {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2}
+SMALL_QWEN |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "tie_word_embeddings": True}
+HYBRID = read_config(Settings(SMALL_QWEN, "config"))[1]
 
 
 def smol(hidden, mlp, layers, heads, kv_heads):
@@ -28,15 +32,16 @@ def smol(hidden, mlp, layers, heads, kv_heads):
     return read_config(Settings(sizes | {"model_type": "llama", "tie_word_embeddings": True}, "config"))[1]
 
 
-# The bytes of the matrices in the Q4_K_M files that llama.cpp makes of SmolLM2's three sizes.
+# The bytes of the matrices in the Q4_K_M files that llama.cpp makes of SmolLM2's three sizes, and of HYBRID.
 @pytest.mark.parametrize(
     ("spec", "in_q4_k_m"),
     [
         (smol(576, 1536, 30, 9, 3), 103_527_936),
         (smol(960, 2560, 32, 15, 5), 268_554_240),
         (smol(2048, 8192, 24, 32, 32), 1_053_425_664),
+        (HYBRID, 322_400_256),
     ],
-    ids=["135M", "360M", "1.7B"],
+    ids=["135M", "360M", "1.7B", "hybrid"],
 )
 def test_it_takes_nearly_all_of_q4_k_ms_bytes_and_no_more(spec, in_q4_k_m):
     taken = weight_bytes(spec, choose_formats(RandomWeights(spec, CPU), "int4"), torch.bfloat16)
@@ -47,6 +52,13 @@ def test_a_width_that_no_block_fits_keeps_its_precision():
     formats = choose_formats(RandomWeights(smol(256, 176, 2, 4, 2), CPU), "int4")
     assert [part.format for part in formats["layers.0.down"]] == [FLOAT]
     assert formats["layers.0.up"][0].format in NESTED_LADDER
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_hybrid_has_all_of_its_layers_rounded_but_for_routers_rates_and_shared_gates(quantize):
+    formats = choose_formats(RandomWeights(spec_of("tiny-qwen3.5-moe"), CPU), quantize)
+    in_floats = {name for name, parts in formats.items() if parts[0].format is FLOAT} - {"embed"}
+    assert {name.split(".")[-1] for name in in_floats} == {"router", "delta_rates", "shared_gate"}
 
 
 def error_of(restored, weight):

@@ -56,6 +56,8 @@ def test_a_released_vocabulary_cuts_text_as_its_original_does(model, pre):
         ("smollm", "I|'|M| camelCase| |1|2|3|4|5| +|\n\n"),
         ("llama-bpe", "I|'M| camelCase| |123|45| +\n\n"),
         ("qwen2", "I|'M| camelCase| |1|2|3|4|5| +\n\n"),
+        ("qwen2", "ก|ิน"),  # its second character is a combining mark
+        ("qwen35", "I|'M| กิน| |1|2| +\n\n"),
         ("tekken", "I|'M| camel|Case| |1|2|3|4|5| +\n\n"),
         ("gpt-4o", "I'M| camel|Case| |123|45| +\n\n"),
         ("deepseek-coder", "I|'|M| camelCase| |1|2|3|4|5| +|\n|\n"),

@@ -254,6 +254,18 @@ def test_gpt2_can_leave_its_attention_scores_unscaled():
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"model_type": "gemma4_text", "per_layer_config": {"5": {"hidden_size": 8}}}, "hidden_size"),
         ({"model_type": "gemma4_text", "enable_moe_block": True}, "moe_intermediate_size"),
+        ({"model_type": "qwen3_5", "linear_key_head_dim": 256}, "linear_key_head_dim.*at most 128"),
+        ({"model_type": "qwen3_5", "linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim.*at most 4"),
+        ({"model_type": "qwen3_5", "linear_num_key_heads": 5}, "linear_num_key_heads.*divisor"),
+        ({"model_type": "qwen3_5", "hidden_act": "gelu"}, "hidden_act.*silu"),
+        ({"model_type": "qwen3_5", "output_gate_type": "sigmoid"}, "output_gate_type.*silu"),
+        ({"model_type": "qwen3_5", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5", "partial_rotary_factor": 1.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen3_5", "rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"model_type": "qwen3_5", "layer_types": ["sliding_attention"] * 32}, "sliding_attention"),
+        ({"model_type": "qwen3_5", "layer_types": ["linear_attention"]}, "32 entries"),
+        ({"model_type": "qwen3_5_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_5_moe", "norm_topk_prob": False}, "norm_topk_prob"),
     ],
 )
 def test_a_setting_that_is_wrong_or_not_implemented_is_refused_by_name(settings, named):

@@ -55,12 +55,50 @@ def test_joined_queries_keys_and_values_score_the_same(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("whole", "parts"),
+    [
+        ("blk.0.attn_qkv_gate", ("attn_qkv", "attn_gate")),
+        ("blk.0.ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+        ("blk.3.attn_qkv", ("attn_q", "attn_k", "attn_v")),
+    ],
+)
+def test_a_hybrids_joined_matrices_hold_the_same_blocks(tiny, tmp_path, whole, parts):
+    twin, types = twin_of(tiny("qwen3_5").folder), {"": "Q8_0", "ffn_down": "F16"}
+    apart = open_checkpoint(twin.write(tmp_path / "apart.gguf", types))
+    start = whole.rpartition(".")[0]
+    twin.tensors[f"{whole}.weight"] = np.concatenate([twin.tensors.pop(f"{start}.{p}.weight") for p in parts])
+    joined = open_checkpoint(twin.write(tmp_path / "joined.gguf", types))
+    assert all(joined.read(name).equal(apart.read(name)) for name in apart.spec.tensor_shapes())
+    for matrix in ("0.delta_qkv", "0.delta_gate", "0.delta_rates", "3.qkv", "3.attention_gate"):
+        assert [part.format.name for part in joined.rounded_parts(f"layers.{matrix}")] == ["Q8_0"]
+
+
+def test_a_hybrid_scores_the_same_as_older_converters_wrote_it_and_with_a_prediction_layer(tiny, tmp_path):
+    twin = twin_of(tiny("qwen3_5_moe").folder)
+    expected = logits_of(twin.write(tmp_path / "plain.gguf"))
+    twin = twin.set({".block_count": 5, ".nextn_predict_layers": 1, ".attention.recurrent_layers": None})
+    for name, array in list(twin.tensors.items()):
+        twin.tensors[name] = array.squeeze()  # the shared expert's gate becomes a vector
+        if name.startswith("blk.3."):
+            twin.tensors[name.replace("blk.3.", "blk.4.")] = -array
+    twin.tensors["blk.4.nextn.enorm.weight"] = twin.tensors["output_norm.weight"]
+    assert logits_of(twin.write(tmp_path / "other.gguf")).equal(expected)
+
+
+def test_a_hybrids_small_matrices_in_f32_do_not_set_its_dtype(tiny, tmp_path):
+    types = {"": "BF16", "ssm_alpha": "F32", "ssm_beta": "F32"}
+    file = twin_of(tiny("qwen3_5_moe").folder).write(tmp_path / "model.gguf", types)
+    assert open_checkpoint(file).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
     ("name", "types", "config"),
     [
         ("granitemoe", MIXED, {"intermediate_size": 96}),  # whose gates and values differ in type
         ("gpt-oss-mxfp4", {"": "Q8_0"} | dict.fromkeys(EXPERTS, "MXFP4"), {}),
         ("gemma4-experts", {"": "Q8_0", "ffn_gate_up_exps": "Q4_K"}, {}),
         ("gemma4-small", {"": "Q8_0"}, {}),
+        ("qwen3_5_moe", MIXED | {"ssm_out": "Q5_0", "ssm_alpha": "F32", "ffn_down_shexp": "Q8_0"}, {}),
         ("gemma4-small", {"": "Q8_0", "per_layer_token_embd": "Q6_K"}, {"hidden_size_per_layer_input": 128}),
     ],
 )

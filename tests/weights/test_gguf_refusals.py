@@ -11,7 +11,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gguf_models import Twin
+from gguf_models import Twin, twin_of
 from tokenloom_weights.checkpoint import open_checkpoint
 from tokenloom_weights.spec import CheckpointError
 
@@ -61,10 +61,29 @@ def sound(twin, tmp_path_factory):
         ({".feed_forward_length": 96}, "blk.0.ffn_gate.weight with shape [64, 32], not [96, 32]"),
         ({".context_length": None}, "has no context_length"),
         ({"general.sampling.top_p": 2.0}, "top_p"),
+        ({".nextn_predict_layers": 1}, "nextn_predict_layers to 1"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(twin, tmp_path, values, message):
     assert message in refusal(twin.set(values).write(tmp_path / "model.gguf"))
+
+
+def test_a_hybrid_with_settings_that_cannot_be_run_is_refused(tiny, tmp_path):
+    twin = twin_of(tiny("qwen3_5").folder)
+    for values, message in [
+        ({".ssm.state_size": 256}, "ssm.state_size to 256"),
+        ({".ssm.conv_kernel": 5}, "ssm.conv_kernel to 5"),
+        ({".ssm.conv_kernel": 3}, "ssm_conv1d.weight with shape [320, 4], not [320, 3]"),
+        ({".ssm.group_count": None}, "ssm.group_count"),
+        ({".ssm.inner_size": 100}, "ssm.inner_size to 100"),
+        ({".ssm.inner_size": 6 * 256}, "ssm.inner_size to 1536"),
+        ({".rope.dimension_count": 66}, "rope.dimension_count to 66"),
+        ({".attention.recurrent_layers": [True]}, "attention.recurrent_layers to [true]"),
+        ({".attention.head_count": 2**31 - 2}, "attn_q.weight with shape"),
+        ({".nextn_predict_layers": 4}, "nextn_predict_layers to 4"),
+    ]:
+        assert message in refusal(twin.set(values).write(tmp_path / "model.gguf"))
 
 
 def test_a_file_with_only_a_vocabulary_is_refused(twin, tmp_path):

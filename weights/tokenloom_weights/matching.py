@@ -38,7 +38,7 @@ class Unpacked:
         return self.tensor.dtype
 
     def read(self) -> Tensor:
-        tensor, rows, decode = self.tensor.read(), self.packed.rows, self.packed.decode
+        tensor, rows, decode = self.tensor.read(), self.packed.own_rows(), self.packed.decode
         tensor = tensor.reshape(self.shape) if rows is None else tensor[rows]
         return decode(tensor.float()) if decode else tensor
 

@@ -28,6 +28,7 @@ TINY = {"vocab_size": 323, "hidden_size": 64, "num_hidden_layers": 2, "num_atten
 TINY_HYBRID = TINY | {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 64}
 TINY_HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
 TINY_HYBRID |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
+FINER_LAYERS = (0, 2, 5, 7)  # of every eight: half of them, and half of a hybrid's layers of either kind
 
 # As each would stand in config.json.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -121,7 +122,7 @@ class RandomFourBitWeights(RandomWeights):
     def rounded_parts(self, matrix: str) -> Sequence[Part]:
         module = self.spec.modules()[matrix]
         *layer, kind = matrix.split(".")
-        finer_layer = bool(layer) and int(layer[1]) % 2 == 0
+        finer_layer = bool(layer) and int(layer[1]) % 8 in FINER_LAYERS
         assert module.inputs
         if kind in ("router", "shared_gate"):
             return ()
@@ -132,7 +133,8 @@ class RandomFourBitWeights(RandomWeights):
             outputs = {coarse: queries + keys, fine: values}
         else:
             is_head = matrix == ("embed" if self.spec.tied_head else "head")
-            outputs = {fine if is_head or (kind.endswith("down") and finer_layer) else coarse: module.rows}
+            is_finer = finer_layer and kind in ("down", "experts_down", "delta_qkv")
+            outputs = {fine if is_head or is_finer else coarse: module.rows}
         return [
             Part(format, count, partial(self._blocks, matrix, format, count, module.inputs))
             for format, count in outputs.items()

@@ -6,6 +6,7 @@ time, to wherever the most harm is left for each weight that must be paid for.
 """
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,7 +35,11 @@ NESTED_LADDER, PLAIN_LADDER = (INT4, INT5, Q6_K), (Q4_0, Q5_0, INT6, Q8_0)
 HARM = {"head": 7, "scores": 1.5, "values": 3, "out": 0.7, "up": 5, "down": 4, "embed": 0.3}
 # The rest are taken to be like those. Experts have so many weights that each one's harm is small.
 HARM |= {"experts_up": HARM["up"], "experts_down": HARM["down"], "hints": HARM["embed"]}
-UNROUNDED = ("positions", "router", "hint_projection", "hint_gate", "hint_out")  # all of them small
+HARM |= {"delta_qkv": HARM["scores"] + HARM["values"], "delta_gate": HARM["scores"]}
+HARM |= {"delta_out": HARM["out"], "attention_gate": HARM["out"]}
+# These are never rounded. A router's errors would change its choices, and a rate's would add up in the state.
+DELICATE = ("router", "shared_gate", "delta_rates")
+UNROUNDED = (*DELICATE, "positions", "hint_projection", "hint_gate", "hint_out")  # all of them small
 LAST_HARM = 2.5  # times as much, in the last eighth of the layers
 
 
@@ -77,11 +82,14 @@ def is_late(piece: Piece, layers: int) -> bool:
 
 
 def is_finer_in_q4_k_m(piece: Piece, layers: int) -> bool:
-    """It has 6-bit codes for the head, and for the values and `down` of about half of the layers."""
+    """It has 6-bit codes for the head, and for the values and `down` of about half of the layers.
+
+    Gated DeltaNet's values lie in one tensor with its queries and keys, which therefore get them too.
+    """
     if piece.layer is None:
         return piece.kind == "head"
     favoured = is_late(piece, layers) or piece.layer < layers // 8 or (piece.layer - layers // 8) % 3 == 2
-    return favoured and piece.kind in ("values", "down", "experts_down")
+    return favoured and piece.kind in ("values", "delta_qkv", "down", "experts_down")
 
 
 def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
@@ -90,9 +98,17 @@ def bits_in_q4_k_m(piece: Piece, layers: int) -> float:
     return finer if is_finer_in_q4_k_m(piece, layers) else usual
 
 
+def bits_for_rates(spec: ModelSpec) -> float:
+    """What it costs to keep Gated DeltaNet's rates in 16 bits, where Q4_K_M rounds them."""
+    shapes = spec.tensor_shapes()
+    weights = sum(math.prod(shapes[name]) for name in shapes if name.endswith(".delta_rates.weight"))
+    return weights * (16 - 4.5)
+
+
 def share_out(spec: ModelSpec) -> dict[Piece, BlockFormat]:
     pieces, layers = list(pieces_of(spec)), len(spec.layers)
     spare = sum(piece.weights * (bits_in_q4_k_m(piece, layers) - piece.ladder[0].bits) for piece in pieces)
+    spare -= bits_for_rates(spec)
     kind_weights: Counter[str] = Counter()
     for piece in pieces:
         kind_weights[piece.kind] += piece.weights

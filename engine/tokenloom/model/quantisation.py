@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenloom.model.int4 import choose_int4
+from tokenloom.model.int4 import DELICATE, choose_int4
 from tokenloom_kernels.formats import FLOAT, INT8, WeightFormat
 from tokenloom_weights.spec import ModelSpec, Part, Weights
 
@@ -37,7 +37,7 @@ def choose_int8(weights: Weights) -> Wanted:
     modules = weights.spec.modules()
     # A table whose rows are only looked up costs no time, so it keeps its precision.
     names = [name for name, module in modules.items() if module.inputs and name.startswith("layers.")]
-    names = [name for name in names if not name.endswith(".router")]  # its errors would change the choices
+    names = [name for name in names if name.rpartition(".")[2] not in DELICATE]
     # Outliers in the head's input multiply its rounding errors straight into the logits, as in GPT-2.
     if not has_outliers(weights.read("final_norm.weight")):
         names.append("embed" if weights.spec.tied_head else "head")

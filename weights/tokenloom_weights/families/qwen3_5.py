@@ -10,7 +10,7 @@ from dataclasses import replace
 from tokenloom_kernels.operands import MAX_STATE_SIZE, MAX_TAPS
 from tokenloom_weights.families.family import Family, checked_head_size, read_experts, with_mlps
 from tokenloom_weights.families.llama import LLAMA, read_layout, read_mlp
-from tokenloom_weights.families.packing import Packed, rows_in_turns
+from tokenloom_weights.families.packing import Packed, Turn
 from tokenloom_weights.families.qwen3_5_gguf import QWEN3_5_GGUF, QWEN3_5_MOE_GGUF
 from tokenloom_weights.families.windows import FULL, LINEAR
 from tokenloom_weights.rope import read_partial_rotary
@@ -136,10 +136,11 @@ def packed_delta(delta: DeltaSpec, start: str) -> dict[str, Packed]:
 def packed_attention(attention: AttentionSpec, hidden: int, start: str) -> dict[str, Packed]:
     """q_proj has each head's query and then its gate."""
     outputs = 2 * attention.heads * attention.head_size
-    turns = rows_in_turns(attention.heads, attention.head_size)
     return {
-        f"{start}.{part}.{kind}": Packed(f"{start}.q_proj.{kind}", shape, rows)
-        for part, rows in zip(("q_proj", "gate_proj"), turns, strict=True)
+        f"{start}.{part}.{kind}": Packed(
+            f"{start}.q_proj.{kind}", shape, turn=Turn(attention.head_size, place)
+        )
+        for place, part in enumerate(("q_proj", "gate_proj"))
         for kind, shape in (("weight", (outputs, hidden)), ("bias", (outputs,)))
     }
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from tokenloom_kernels.operands import MAX_STATE_SIZE
 from tokenloom_weights.families.family import GgufForm
 from tokenloom_weights.families.llama import LLAMA_GGUF
-from tokenloom_weights.families.packing import Packed, rows_in_turns
+from tokenloom_weights.families.packing import Packed, Turn
 from tokenloom_weights.families.windows import FULL, LINEAR
 from tokenloom_weights.settings import Settings
 from tokenloom_weights.spec import AttentionSpec, DeltaSpec, ModelSpec
@@ -23,13 +24,27 @@ def more_config(own: Settings, tensors: Collection[str]) -> dict[str, Any]:
     value_size, rest = divmod(own.integer(VALUES), own.integer(VALUE_HEADS))
     if rest:
         raise own.invalid(VALUES, f"a multiple of {VALUE_HEADS}")
+    if value_size > MAX_STATE_SIZE:
+        raise own.unsupported(VALUES, f"Choose a model with at most {MAX_STATE_SIZE} of them in each head.")
     head_size = own.integer("attention.key_length")
-    share = own.integer(TURNED, head_size) / head_size
-    config: dict[str, Any] = {"linear_value_head_dim": value_size, "partial_rotary_factor": share}
-    if own.has(RECURRENT):  # the list goes on over any prediction layers
-        flags = own.get(RECURRENT, list)[: own.integer("block_count")]
-        config["layer_types"] = [LINEAR if recurs else FULL for recurs in flags]
-    return config
+    if (turned := own.integer(TURNED, head_size)) % 2 or turned > head_size:
+        raise own.invalid(TURNED, f"an even number up to the head size ({head_size})")
+    # The share is a little too large, since the count that it gives is rounded down.
+    return {
+        "linear_value_head_dim": value_size,
+        "partial_rotary_factor": (turned + 0.5) / head_size,
+        "layer_types": read_layer_types(own),
+    }
+
+
+def read_layer_types(own: Settings) -> list[str] | None:
+    """Older files give only `full_attention_interval`. The list goes on over any prediction layers."""
+    if not own.has(RECURRENT):
+        return None
+    flags, count = own.get(RECURRENT, list), own.integer("block_count")
+    if len(flags) < count or any(flag not in (0, 1) for flag in flags):
+        raise own.invalid(RECURRENT, f"a list with true or false for each of the {count} layers")
+    return [LINEAR if recurs else FULL for recurs in flags[:count]]
 
 
 def with_tiled_heads(spec: ModelSpec) -> ModelSpec:
@@ -46,53 +61,55 @@ def with_tiled_heads(spec: ModelSpec) -> ModelSpec:
 def packing(spec: ModelSpec, tensors: Collection[str]) -> dict[str, Packed]:
     packed: dict[str, Packed] = {}
     for index, layer in enumerate(spec.layers):
-        start = f"blk.{index}."
-        names = {name.removeprefix(start) for name in tensors if name.startswith(start)}
         if isinstance(layer.mixer, DeltaSpec):
-            own = packed_delta(layer.mixer, spec.hidden_size, names)
+            packed |= packed_delta(layer.mixer, spec.hidden_size, f"blk.{index}", tensors)
         else:
-            own = packed_attention(layer.mixer, spec.hidden_size, names)
-        packed |= {start + name: replace(each, inside=start + each.inside) for name, each in own.items()}
+            packed |= packed_attention(layer.mixer, spec.hidden_size, f"blk.{index}", tensors)
     return packed
 
 
-def packed_delta(delta: DeltaSpec, hidden: int, names: Collection[str]) -> dict[str, Packed]:
+def packed_delta(delta: DeltaSpec, hidden: int, start: str, tensors: Collection[str]) -> dict[str, Packed]:
     """Newer files join the matrices that have the same input in pairs."""
-    heads, values = delta.value_heads, delta.value_heads * delta.value_size
+    heads, convolution = delta.value_heads, f"{start}.ssm_conv1d.weight"
     packed = {
-        "ssm_conv1d.weight": Packed("ssm_conv1d.weight", (delta.channels, delta.taps)),
-        "ssm_a.weight": Packed("ssm_a", (heads,)),
-        "ssm_dt.weight": Packed("ssm_dt.bias", (heads,)),
+        convolution: Packed(convolution, (delta.channels, delta.taps)),
+        f"{start}.ssm_a.weight": Packed(f"{start}.ssm_a", (heads,)),
+        f"{start}.ssm_dt.weight": Packed(f"{start}.ssm_dt.bias", (heads,)),
     }
     for whole, parts in (
-        ("attn_qkv_gate", {"attn_qkv": delta.channels, "attn_gate": values}),
+        ("attn_qkv_gate", {"attn_qkv": delta.channels, "attn_gate": heads * delta.value_size}),
         ("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
     ):
-        if f"{whole}.weight" in names:
-            packed |= end_to_end(whole, parts, "weight", (hidden,))
+        if f"{start}.{whole}.weight" in tensors:
+            packed |= end_to_end(start, whole, parts, hidden)
     return packed
 
 
-def packed_attention(attention: AttentionSpec, hidden: int, names: Collection[str]) -> dict[str, Packed]:
-    """attn_q has each head's query and then its gate. It may be the start of a fused tensor."""
+def packed_attention(
+    attention: AttentionSpec, hidden: int, start: str, tensors: Collection[str]
+) -> dict[str, Packed]:
+    """attn_q has each head's query and then its gate. It may be the start of a joined tensor."""
     queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
     whole, parts = "attn_q", {"attn_q": 2 * queries}
-    if "attn_qkv.weight" in names:
+    if f"{start}.attn_qkv.weight" in tensors:
         whole, parts = "attn_qkv", parts | {"attn_k": keys, "attn_v": keys}
-    packed: dict[str, Packed] = {}
-    for kind, inputs in (("weight", (hidden,)), ("bias", ())):
-        packed |= end_to_end(whole, parts, kind, inputs)
-        both, turns = packed[f"attn_q.{kind}"], rows_in_turns(attention.heads, attention.head_size)
-        packed[f"attn_q.{kind}"], packed[f"attn_gate.{kind}"] = (replace(both, rows=rows) for rows in turns)
-    return packed
+    packed = end_to_end(start, whole, parts, hidden)
+    return packed | {
+        f"{start}.{part}.{kind}": replace(
+            packed[f"{start}.attn_q.{kind}"], turn=Turn(attention.head_size, place)
+        )
+        for place, part in enumerate(("attn_q", "attn_gate"))
+        for kind in ("weight", "bias")
+    }
 
 
-def end_to_end(whole: str, parts: Mapping[str, int], kind: str, inputs: tuple[int, ...]) -> dict[str, Packed]:
-    """`parts` has each one's number of rows."""
-    shape, edges = (sum(parts.values()), *inputs), pairwise(accumulate(parts.values(), initial=0))
+def end_to_end(start: str, whole: str, parts: Mapping[str, int], hidden: int) -> dict[str, Packed]:
+    """The matrices, and any biases, that are joined in one. `parts` has each one's number of rows."""
+    outputs, edges = sum(parts.values()), pairwise(accumulate(parts.values(), initial=0))
     return {
-        f"{part}.{kind}": Packed(f"{whole}.{kind}", shape, slice(*rows))
+        f"{start}.{part}.{kind}": Packed(f"{start}.{whole}.{kind}", shape, slice(*rows))
         for part, rows in zip(parts, edges, strict=True)
+        for kind, shape in (("weight", (outputs, hidden)), ("bias", (outputs,)))
     }
 
 

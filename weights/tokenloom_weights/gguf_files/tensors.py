@@ -149,9 +149,9 @@ def match_tensors(header: Header, form: GgufForm, spec: ModelSpec) -> dict[str, 
                 f"{origin} stores the vector {name} as {tensor.type}, not floats. {MISMATCH}"
             )
         left.discard(name)
-        if packed.rows is None:
+        if (part := packed.own_rows()) is None:
             return Source(replace(tensor, shape=wanted), experts=experts)
-        return Source(tensor, experts=experts, part=packed.rows)
+        return Source(tensor, experts=experts, part=part)
 
     recipes = {}
     for name, shape in spec.tensor_shapes().items():
