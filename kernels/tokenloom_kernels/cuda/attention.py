@@ -27,6 +27,7 @@ from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
 BLOCK = tl.constexpr(BLOCK_SIZE)
 MOST_EXACT_SPLITS = tl.constexpr(EXACT_SPLITS)
 LOG2_E = tl.constexpr(math.log2(math.e))  # the GPU's exponential is base 2
+NEARLY_ZERO = tl.constexpr(1e-37)  # changes no real scale, but keeps a hidden score of -inf from being times 0
 UNLIMITED = 1 << 30  # further than any context, and still within int32 when added to a position
 MIN_CENSUS = 256  # every batch of up to this many sequences shares one compiled kernel
 
@@ -313,8 +314,8 @@ def _walk_keys(
         block = tl.load(table + start // BLOCK + lanes // BLOCK, seen, other=0)
         block, offset = block.to(tl.int64), start % BLOCK + lanes % BLOCK
         cells = (block * block_stride + offset * HEAD)[:, None] + dims
-        k = tl.load(keys + cells, seen[:, None] & (dims < HEAD), other=0).to(q.dtype)
-        v = tl.load(values + cells, seen[:, None] & (dims < HEAD), other=0).to(q.dtype)
+        k = tl.load(keys + cells, seen[:, None] & (dims < HEAD), other=0)
+        v = tl.load(values + cells, seen[:, None] & (dims < HEAD), other=0)
         if key_scales is not None:
             scale_cells = block * scale_block_stride + first_scale + offset
             key_scale = tl.load(key_scales + scale_cells, seen, other=0.0)
@@ -326,16 +327,16 @@ def _walk_keys(
         hidden = tl.zeros([q.shape[0], KEYS], tl.float32)
         if (start < all_low) | (start + KEYS - 1 > all_high):
             hidden = tl.where((row_low <= at[None, :]) & (at[None, :] <= row_high), 0.0, float("-inf"))
-        scores = tl.dot(q, tl.trans(k), hidden, input_precision="ieee")
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), hidden, input_precision="ieee")
         if key_scales is not None:
-            scores *= tl.where(seen, key_scale, 1.0)[None, :]  # a hidden score must stay -inf
+            scores *= (key_scale + NEARLY_ZERO)[None, :]
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         keep = tl.exp2(peak - higher)
         weight = tl.exp2(scores * scale - higher[:, None])
         mass = mass * keep + tl.sum(weight, 1)
         if key_scales is not None:  # times the scale alone, small weights would vanish in fp16
             weight *= (value_scale * LARGEST)[None, :]
-        mix = finished(tl.dot(weight.to(v.dtype), v, mix * keep[:, None], input_precision="ieee"))
+        mix = finished(tl.dot(weight.to(q.dtype), v.to(q.dtype), mix * keep[:, None], input_precision="ieee"))
         peak = higher
     if key_scales is not None:
         mix *= 1 / LARGEST
