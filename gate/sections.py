@@ -42,6 +42,10 @@ def expert_model(rehearse: bool) -> str:
     return "tiny-gpt-oss" if rehearse else "qwen3-30b-a3b"
 
 
+def hybrid_model(rehearse: bool) -> str:
+    return "tiny-qwen3.5" if rehearse else "qwen3.5-27b"
+
+
 def all_sections(rehearse: bool) -> list[Section]:
     """No engine here sizes its pool by the memory that is free: each is given its share."""
     smallest, small, large = models(rehearse)
@@ -51,16 +55,19 @@ def all_sections(rehearse: bool) -> list[Section]:
         *([] if rehearse else checks("engine", 3, rehearse)),  # slow, and nothing new to rehearse
         *([] if rehearse else checks("blocks", 3, rehearse)),
         *checks("experts", 4, rehearse),
+        *([] if rehearse else checks("delta", 3, rehearse)),  # one test in one shard takes 9 more
         timing("machine", 4),
         timing(f"ours {small}", 7),
         timing(f"ours {large}", 25),
         timing(f"blocks {large}", 10),
         timing(f"blocks {expert_model(rehearse)}", 25),
+        timing(f"hybrid {hybrid_model(rehearse)}", 25),
         timing(f"busy {small}", 8),
         timing("gap", 2),
         timing(f"profile {small}", 6),
         timing(f"peer {small}", 5),
         timing("attention", 6),
+        timing(f"delta {hybrid_model(rehearse)}", 7),
         timing(f"sweep {small}", 13),
         timing(f"ours {smallest}", 3),
         timing(f"peer {smallest}", 2),

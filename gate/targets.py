@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gate.sections import models
+from gate.sections import hybrid_model, models
 
 
 class Target(NamedTuple):
@@ -29,6 +29,10 @@ def all_targets(rehearse: bool) -> dict[str, Target]:
         "Attention prefill / fused": Target(0.8, "attention: fused prefill ms", "attention: prefill ms"),
         "Attention decode / bandwidth": Target(0.7, "attention: decode GB/s", bandwidth),
         "24 GB / memory for a long 8B prompt": Target(1, 24, f"ours {large}: peak GB"),
+        "24 GB / memory for a long 27B hybrid prompt": Target(
+            1, 24, f"hybrid {hybrid_model(rehearse)}: peak GB"
+        ),
+        "int8 / 16-bit attention decode": Target(1.25, "attention: decode ms", "attention: int8 decode ms"),
         "Kernel time / wall time, 64 requests at 1B": Target(
             0.85, f"busy {small}: kernel ms", f"busy {small}: wall ms"
         ),

@@ -1,4 +1,4 @@
-"""Paged attention against PyTorch's fused attention, at the heads and layers of Llama 8B.
+"""Paged attention against PyTorch's fused attention, and in int8, at the heads and layers of Llama 8B.
 
 One layer's keys and values, read again and again, would come from the card's cache and not its memory. So
 each timing goes through all the layers in turn, as a step does. That is 268 MB in prefill and 4.2 GB in
@@ -22,6 +22,7 @@ LAYERS, HEADS, KV_HEADS, HEAD_SIZE = (32, 32, 8, 128) if GPU else (2, 2, 1, 32)
 def main() -> None:
     compare("prefill", queries=PREFILL, length=PREFILL)
     compare("decode", queries=1, length=LONG)
+    decode_int8()
 
 
 def compare(work: str, queries: int, length: int) -> None:
@@ -52,3 +53,22 @@ def compare(work: str, queries: int, length: int) -> None:
         if queries == 1:  # which reads each key and value once
             figure(f"{work} GB/s", unpaged.nbytes / taken / 1e9)
         figure(f"fused {work} ms", 1000 * device_seconds(fused) / LAYERS)
+
+
+def decode_int8() -> None:
+    kernels, blocks = triton_kernels(), math.ceil(LONG / BLOCK_SIZE)
+    batch = paged_batch([(1, LONG)], blocks, device=DEVICE)
+    pool = kernels.new_pool([KVShape(KV_HEADS, HEAD_SIZE, int8=True)] * LAYERS, blocks)
+    pool.blocks.view(torch.float32).uniform_(0.01, 0.02)  # which makes sound scales, and any whole numbers
+    q = torch.randn(1, HEADS * HEAD_SIZE, dtype=HALF, device=DEVICE)
+
+    def paged() -> None:
+        for kv in pool.layers:
+            kernels.attention(q, kv, batch, HEAD_SIZE**-0.5, True, None)
+
+    if GPU:
+        paged()  # which compiles
+    with alone():
+        taken = device_seconds(paged)
+    figure("int8 decode ms", 1000 * taken / LAYERS)
+    figure("int8 decode GB/s", pool.blocks.nbytes / taken / 1e9)

@@ -9,6 +9,7 @@ from gate.timings.clock import GPU, PREFILL
 from gate.timings.engines import engine_on
 from gate.timings.ours import speeds
 from on_triton import DEVICE, HALF
+from tokenloom.core.engine import Engine
 from tokenloom.model.quantisation import choose_formats
 from tokenloom_kernels.block_formats import BlockFormat
 from tokenloom_kernels.cuda.block_layout import block_layout
@@ -24,7 +25,11 @@ def main(model: str) -> None:
         if GPU:
             speeds(engine)  # whatever is left to compile or load
         with alone():
-            measured = speeds(engine)
+            time_blocks(engine, weights)
+
+
+def time_blocks(engine: Engine, weights: RandomFourBitWeights) -> None:
+    measured = speeds(engine)
     for work, speed in measured.items():
         figure(f"{work} tok/s", speed)
     figure("decode GB/s", bytes_for_a_token(weights, HALF) * measured["decode"] / 1e9)

@@ -16,6 +16,7 @@ from tokenloom.request import SequenceView
 from tokenloom_weights.synthetic import spec_of
 
 BATCH, GUESSES = (32, 7) if GPU else (2, 1)
+LONG_POOL = LONG + 768  # tokens
 
 
 def main(model: str) -> None:
@@ -26,7 +27,7 @@ def main(model: str) -> None:
 
 
 def with_engine(model: str, timings: Callable[[Engine], None], exact: bool) -> None:
-    pool = LONG + 768 if spec_of(model).max_context > LONG else 8192
+    pool = LONG_POOL if spec_of(model).max_context > LONG else 8192
     with closing(random_engine(model, pool, exact, max_step_tokens=PREFILL, speculate="off")) as engine:
         if GPU:
             speeds(engine)  # whatever is left to compile or load
@@ -49,6 +50,18 @@ def time_exact(engine: Engine) -> None:
         figure(f"exact {work} tok/s", speed)
 
 
+def time_long_prompt(engine: Engine) -> None:
+    """The second prompt goes on from the first, as a conversation's next turn does."""
+    prompt = fresh(LONG)
+    for state in ("cold", "warm"):
+        prompt = prompt + fresh(SHORT)
+        (outcome,) = answer(engine, [prompt], 1)
+        figure(f"{state} TTFT ms at {LONG:,}", 1000 * outcome.first_token)
+    assert outcome.cached_tokens >= LONG, f"Only {outcome.cached_tokens:,} tokens came from the cache."
+    held = torch.cuda.max_memory_reserved() if GPU else engine.runner.pool.blocks.nbytes
+    figure("peak GB", held / 1e9)
+
+
 class Wrong:
     def read_ahead(self, sequence: SequenceView, least_chance: float, batch: int) -> float:
         return 1.0
@@ -66,12 +79,7 @@ def time_default(engine: Engine) -> None:
     figure("decode GB/s", 2 * read * measured["decode"] / 1e9)
     figure("prefill TFLOP/s", 2 * (read - head) * measured["prefill"] / 1e12)
     if spec.max_context > LONG:
-        prompt = fresh(LONG)
-        for state in ("cold", "warm"):
-            (outcome,) = answer(engine, [prompt + fresh(SHORT)], 1)
-            figure(f"{state} TTFT ms at {LONG:,}", 1000 * outcome.first_token)
-        held = torch.cuda.max_memory_reserved() if GPU else engine.runner.pool.blocks.nbytes
-        figure("peak GB", held / 1e9)
+        time_long_prompt(engine)
     # Random weights agree with no draft, so this is what speculation costs, not what it gains.
     engine.speculator.drafters, engine.speculator.fixed = [Wrong()], GUESSES
     (reply,) = answer(engine, [fresh(SHORT)], REPLY + GUESSES)

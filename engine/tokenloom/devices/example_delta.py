@@ -34,14 +34,7 @@ class ExampleStates:
         shuffled = random.Random(0).sample(range(STATES * self.pages), STATES * self.pages)
         self.layer, self.states = layer, [shuffled[index::STATES] for index in range(STATES)]
         self.channels = spec.modules(1)["delta_qkv"].rows
-        self.rule = DeltaRule(
-            key_heads=spec.key_heads,
-            tiled=spec.tiled,
-            convolution=inputs.noise(spec.taps, self.channels, fp32=True),
-            decay_rates=-torch.logspace(-2, 0, spec.value_heads, device=self.ops.device),  # slow, so it shows
-            decay_biases=inputs.noise(spec.value_heads, fp32=True),
-            norm=inputs.norm(spec.value_size, False),
-        )
+        self.rule = example_rule(inputs, spec)
         # Heads that share a query and a key remember the same inputs for them, as in any real state.
         matrices = inputs.noise(STATES, spec.value_heads, spec.key_size * spec.value_size, fp32=True)
         recent = inputs.noise(STATES, spec.taps - 1, self.channels, fp32=True)
@@ -65,10 +58,7 @@ class ExampleStates:
         return Chunk((0,) * tokens, 0, [0] * (tokens // BLOCK_SIZE + 1), 1, state=state, states_after=after)
 
     def batch(self, chunks: Sequence[Chunk], padding: int = 0) -> PagedBatch:
-        shape = StepShape(*(size + padding for size in shape_of(chunks)))
-        staging = Staging(shape, shape.queries + BLOCK_SIZE, self.ops.device, state_pages=self.pages)
-        staging.write_chunks(chunks, shape)
-        return staging.batch(shape)
+        return state_batch(chunks, self.pages, self.ops.device, padding)
 
     def rows(self, tokens: int) -> list[Tensor]:
         """The qkv, the gates and the rates of so many tokens."""
@@ -79,6 +69,28 @@ class ExampleStates:
     def run(self, rows: Sequence[Tensor], batch: PagedBatch) -> Tensor:
         qkv, gates, rates = (part[: len(batch.slots)] for part in rows)
         return self.ops.gated_delta(qkv, gates, rates, self.rule, self.layer, batch)
+
+
+def example_rule(inputs: ExampleInputs, spec: DeltaSpec) -> DeltaRule:
+    """Its heads forget slowly, so that a wrong state shows."""
+    return DeltaRule(
+        key_heads=spec.key_heads,
+        tiled=spec.tiled,
+        convolution=inputs.noise(spec.taps, spec.modules(1)["delta_qkv"].rows, fp32=True),
+        decay_rates=-torch.logspace(-2, 0, spec.value_heads, device=inputs.ops.device),
+        decay_biases=inputs.noise(spec.value_heads, fp32=True),
+        norm=inputs.norm(spec.value_size, False),
+    )
+
+
+def state_batch(
+    chunks: Sequence[Chunk], state_pages: int, device: torch.device, padding: int = 0
+) -> PagedBatch:
+    """It has so many more tokens, sequences and outputs than the chunks fill."""
+    shape = StepShape(*(size + padding for size in shape_of(chunks)))
+    staging = Staging(shape, shape.queries + BLOCK_SIZE, device, state_pages=state_pages)
+    staging.write_chunks(chunks, shape)
+    return staging.batch(shape)
 
 
 def product_like(inputs: ExampleInputs, rows: int, width: int) -> Tensor:

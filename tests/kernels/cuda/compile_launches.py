@@ -182,8 +182,12 @@ FAMILY_PARTS = {
     90: [Heads(16, 8, 256, sinks=True), Heads(32, 4, 512), ExpertProduct(Q4_K, 1), ExpertProduct(Q4_K, 2048)],
     120: [ExpertProduct(MXFP4, 1, model="gpt-oss-20b"), ExpertProduct(INT8, 2048, model="gpt-oss-20b")],
 }
-DELTAS = {80: Delta(tiled=True), 89: Delta(torch.float16), 90: Delta(), 120: Delta()}
+HYBRID_PARTS = {89: [Delta(torch.float16, tiled=True)], 90: [Delta(), Heads(24, 4, 256, int8=True)]}
 ALL_FAMILY_PARTS = [
+    *(
+        Heads(16, 4, size, dtype, exact, int8=True)
+        for size, dtype, exact in product([64, 128, 256, 512], DTYPES, [False, True])
+    ),
     *(
         Delta(dtype, StateShape(6, *sizes))
         for dtype, sizes in product(DTYPES, [(128, 128, 4), (24, 40, 3), (5, 7, 1)])
@@ -344,6 +348,7 @@ def report(kernel: CompiledKernel, model: Launches) -> dict[str, Any]:
         "name": kernel.name,
         "model": str(model),
         "exact": model.exact,
+        "int8_kv": isinstance(model, Heads) and model.int8,
         "bits": model.dtype.itemsize * 8,
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items()},
         "warps": kernel.metadata.num_warps,
@@ -369,6 +374,11 @@ def compile_all(cases: list[Launches], capability: int) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    some = [*MODELS, *BLOCK_PRODUCTS[capability], *FAMILY_PARTS[capability], DELTAS[capability]]
+    some = [
+        *MODELS,
+        *BLOCK_PRODUCTS[capability],
+        *FAMILY_PARTS[capability],
+        *HYBRID_PARTS.get(capability, []),
+    ]
     every = [*ALL_MODELS, *ALL_BLOCK_PRODUCTS, *ALL_FAMILY_PARTS]
     print(json.dumps(compile_all(every if "--all" in sys.argv else some, capability)))

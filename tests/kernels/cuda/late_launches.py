@@ -19,6 +19,7 @@ from absent_gpu import AbsentDriver
 from compile_launches import PROCESSORS, SPECS, Model, two_layers
 
 from tokenloom.core import build
+from tokenloom.core.caches import memories_of
 from tokenloom.devices.checks import cases_for
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
@@ -29,6 +30,7 @@ from tokenloom_kernels.operands import BLOCK_SIZE, StepShape
 from tokenloom_weights.spec import ModelSpec
 from tokenloom_weights.synthetic import RandomFourBitWeights, spec_of
 
+HYBRID = spec_of("tiny-qwen3.5-moe")
 SHAPES = {
     "llama": two_layers("llama-1b", hidden_size=1024, num_attention_heads=16, intermediate_size=512),
     "gpt2": two_layers("gpt2", hidden_size=256, num_attention_heads=4),
@@ -45,6 +47,7 @@ SHAPES = {
     ),
     "4-bit gpt-oss": two_layers("tiny-gpt-oss", num_local_experts=32, num_experts_per_tok=4),
     "gemma": spec_of("tiny-gemma4"),
+    "4-bit hybrid, int8 KV": replace(HYBRID, layers=HYBRID.layers[-2:]),
 }
 MODELS = [
     Model("llama", torch.bfloat16),
@@ -54,6 +57,7 @@ MODELS = [
     Model("4-bit", torch.bfloat16),
     Model("4-bit gpt-oss", torch.bfloat16),
     Model("gemma", torch.float16, exact=True),
+    Model("4-bit hybrid, int8 KV", torch.bfloat16),
 ]
 CONTEXT = 1024
 COUNTS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 256, 257, 512, 1000]
@@ -86,6 +90,15 @@ def random_step(runner: Runner, pick: Any) -> Step:
         Chunk((0,) * count, start=pick([0, 1, 16]), blocks=blocks[: count // BLOCK_SIZE + 2], outputs=rows)
         for count, rows in zip(counts, outputs, strict=True)
     ]
+    state = range(runner.layout.state_pages)
+    chunks = [
+        chunk._replace(
+            windows=(chunk.blocks,) * runner.layout.window_pages,
+            state=state,
+            states_after=((chunk.stop, state),),
+        )
+        for chunk in chunks
+    ]
     edited, words = pick([1, 3, 16]), -(-vocabulary // 32) + pick([0, 1, 6])
     edits = LogitEdits(np.arange(edited, dtype=np.int32), *np.ones((2, edited), np.float32))
     unusual = RowSampling(
@@ -105,8 +118,8 @@ def launches_of(model: Model) -> dict[str, list[str]]:
         seen.add((fn.name, str(key)))
         return True  # which tells Triton not to compile or launch it
 
-    def run_examples(kernels: CudaKernels, spec: ModelSpec, formats: Any) -> None:
-        for case in cases_for(spec, formats):
+    def run_examples(kernels: CudaKernels, spec: ModelSpec, *settings: Any) -> None:
+        for case in cases_for(spec, *settings):
             for layer in case.layers(spec):
                 list(case.run(kernels, kernels, spec, layer))
         checked.update(seen)
@@ -116,12 +129,13 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     kernels.device, kernels.self_test = torch.device("cpu"), True
     kernels.chip, kernels.processors = Chip(HOPPER, PROCESSORS), PROCESSORS
     options = Options(kv_cache_tokens=2048, max_context=CONTEXT, quantize="int8" if model.int8 else "none")
+    options = replace(options, kv_dtype="int8" if "int8 KV" in model.name else "auto")
     spec = SHAPES[model.name]
     weights = RandomFourBitWeights(spec, kernels.device) if "4-bit" in model.name else Ones(spec)
     formats = build.choose_formats(weights, options.quantize)
     (runner,), _ = build.build_runners([(weights, formats)], kernels, options)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
-    runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT)
+    runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT, memories_of(spec, options))
     build.working_memory([runner])
     started = set(seen)
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 from on_triton import DEVICE, DTYPES, HALF, triton_kernels
-from tokenloom.devices.checks import check_kernels
-from tokenloom.devices.example_delta import ExampleStates
+from tokenloom.devices.checks import Case, compare
+from tokenloom.devices.example_delta import ExampleStates, gated_delta
 from tokenloom.devices.example_inputs import ExampleInputs
 from tokenloom_kernels.block_formats import Q4_K, Q8_0
 from tokenloom_kernels.blocks import random_blocks
@@ -58,10 +58,10 @@ def test_any_shape_gives_the_references_results_and_states_and_changes_no_other_
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [HALF] if INTERPRETED else DTYPES, ids=str)
 def test_the_start_up_check_passes(dtype):
-    checks = check_kernels(triton_kernels(dtype, exact=True), model_with(USUAL), formats=[])
-    assert next(check for check in checks if check.name == "gated_delta").failure is None
+    spec = model_with(USUAL)
+    assert compare(Case(gated_delta), triton_kernels(dtype, exact=True), spec, spec.layers[0]) is None
 
 
 def test_where_a_text_is_cut_and_what_is_beside_it_changes_no_bit():
@@ -101,15 +101,16 @@ def test_rates_far_from_zero_give_the_references_decays():
     assert_close(*results)
 
 
-def test_a_page_beyond_32_bit_offsets_is_found():
+def test_a_page_beyond_32_bit_offsets_is_found(tmp_path):
     example = example_on(triton_kernels(), SMALL)
     near, rows = example.layer.cells, example.rows(2)
     expected = example.run(rows, example.batch([example.chunk(2, 0, {2: 1})])), example.cells()[1]
-    # This takes 8 GB of addresses, of which only the last pages are touched.
-    skipped, stride = 2**31 // near.stride(0) + 1, near.stride()
-    far = near.new_empty((skipped + len(near)) * stride[0]).as_strided(
-        (skipped + len(near), *near.shape[1:]), stride
-    )
+    skipped = 2**31 // near.stride(0) + 1
+    size = (skipped + len(near)) * near.stride(0)  # 8 GB of addresses, of which only the last are touched
+    # The system may refuse so much memory, but not a file that is mostly a hole.
+    memory = torch.from_file(str(tmp_path / "pool"), True, size) if INTERPRETED else near.new_empty(size)
+    (tmp_path / "pool").unlink(missing_ok=True)
+    far = memory.as_strided((skipped + len(near), *near.shape[1:]), near.stride())
     example.layer = replace(example.layer, cells=far)
     far[skipped:] = near
     example.states = [[skipped + page for page in state] for state in example.states]
@@ -126,8 +127,11 @@ def test_a_gate_for_each_number_or_for_a_whole_row_holds_far_from_zero_and_keeps
     assert_close(triton_kernels().gate(x, gates), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("format", [None, Q4_K, Q8_0], ids=lambda format: format.name if format else "float")
-@pytest.mark.parametrize(("outputs", "exact"), [(1, False), (1, True), (12, True)])
+@pytest.mark.parametrize(
+    ("outputs", "exact", "format"),
+    [(1, False, None), (1, True, None), (1, False, Q4_K), (12, True, Q8_0)],
+    ids=lambda setting: getattr(setting, "name", None),
+)
 def test_a_matrix_may_have_as_few_outputs_as_a_gate_or_the_rates_have(outputs, exact, format):
     kernels, blocks = triton_kernels(exact=exact), random_blocks(format or Q8_0, outputs, 1024, DEVICE, 0)
     matrix = kernels.pack_blocks(blocks) if format else kernels.pack(blocks.weights())

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tape import tape_capture, watching
 from tiny_models import TINY, reference_model
 from tokenloom import LLM, LoadError, SamplingParams
 from tokenloom.core.build import build_engine
+from tokenloom.decoding.drafter import Offer
 from tokenloom.options import Options
 from tokenloom_kernels.cuda.graphs import collector_paused, graph_capture
 from tokenloom_kernels.cuda.loops import INTERPRETED
@@ -122,6 +124,37 @@ def test_exact_replies_are_the_same_alone_batched_chunked_cached_and_preempted(t
     assert tight.scheduler.preemptions
     roomy = engine()
     assert picks_of(roomy, *asked) == picks_of(roomy, *asked) == alone
+
+
+def test_a_hybrid_with_int8_keys_and_values_replies_alike_cold_cached_and_speculated():
+    spec = spec_of("tiny-qwen3.5")
+    weights = RandomWeights(replace(spec, layers=spec.layers[-2:]), DEVICE)  # a state, then attention
+    first, tokens = ([5, 6, 7], 4) if INTERPRETED else (random_tokens(700, seed=1), 40)
+    asked = request([*first, 8, 9], tokens)
+
+    def engine(graphs=not INTERPRETED, **options):
+        options = Options(kv_cache_tokens=1024, kv_dtype="int8", **options)
+        return build_engine(weights, triton_kernels(exact=True, graphs=graphs), options)
+
+    (cold,) = picks_of(engine(graphs=False, speculate="off", prefix_cache=False), asked)
+
+    class OneRight:
+        """Its second guess is wrong, so the sequence goes on from a state in the middle of a step."""
+
+        def read_ahead(self, *arguments):
+            return 1.0
+
+        def offer(self, sequence, most, least_chance):
+            done = len(sequence.tokens) - len(asked.prompt)
+            right, wrong = (pick.token for pick in [*cold, cold[0]][done : done + 2])
+            return Offer("one right", [right, wrong ^ 1][:most], [1.0, 1.0][:most])
+
+    guessing = engine(speculate=2, max_step_tokens=4 if INTERPRETED else 96)
+    run(guessing, request(first, 1))
+    guessing.speculator.drafters = [OneRight()]
+    ((picks, outcome),) = run(guessing, asked)
+    assert (picks, outcome.cached_tokens) == (cold, len(first))
+    assert outcome.drafted > outcome.accepted > 0
 
 
 def test_speculation_changes_no_bit(tiny):
