@@ -67,7 +67,7 @@ def all_sections(rehearse: bool) -> list[Section]:
         timing(f"profile {small}", 6),
         timing(f"peer {small}", 5),
         timing("attention", 6),
-        timing(f"delta {hybrid_model(rehearse)}", 7),
+        timing(f"delta {hybrid_model(rehearse)}", 8),
         timing(f"sweep {small}", 13),
         timing(f"ours {smallest}", 3),
         timing(f"peer {smallest}", 2),

@@ -20,7 +20,7 @@ ALIGNED_OUTPUTS = 64  # a product's rows may be this far apart, however few its 
 
 
 class ExampleStates:
-    """A layer's weights, and a pool of noise in which the layer's cells begin in the middle of a page."""
+    """A layer's weights, and a pool of noise in shuffled pages, where its cells follow another layer's."""
 
     def __init__(self, inputs: ExampleInputs) -> None:
         spec = inputs.layer.mixer

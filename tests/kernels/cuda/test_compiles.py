@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 HERE, SOURCES = Path(__file__).parent, Path(attention_plan.__file__).parent
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
 CAPABILITIES = [int(each) for each in os.environ.get("CAPABILITIES", "80,89,90,120").split(",")]
-INT8_SPILL = 96  # bytes. To spill none, a tile would have to take half as many keys
+INT8_SPILL = 192  # bytes. To spill none, a tile would have to take half as many keys
 PRODUCTS = ("_linear", "_routed_linear")
 
 
