@@ -49,6 +49,11 @@ class PageLayout:
         return max((place.table for place in self.places), default=0)
 
     @property
+    def whole_block(self) -> float:
+        """How many pages' worth a block of all the attention layers is."""
+        return max(sum(place.size for place in self.places) / self.page_bytes, 1)
+
+    @property
     def cells_in_page(self) -> int:
         return self.page_bytes // cell_bytes(self.state_shapes[0])
 
@@ -80,17 +85,28 @@ def lay_out(
     attending = [shape for shape in shapes if isinstance(shape, KVShape)]
     states = tuple(shape for shape in shapes if isinstance(shape, StateShape))
     assert len(set(states)) <= 1
-    page_bytes = max(
+    windowed = [shape for shape in attending if shape.window]
+    least = max(
         block_bytes([shape for shape in attending if not shape.window]),
-        *(layer_bytes(shape) for shape in attending),
+        *map(layer_bytes, attending),
         *map(cell_bytes, states),
     )
+    # A page that is a little larger may hold one more of the layers with a window, and so waste less.
+    fitting = least // layer_bytes(windowed[0]) if windowed else 0
+    sizes = least, max(least, block_bytes(windowed[: fitting + 1]))
+    layouts = (PageLayout(size, places_in(size, attending, layer_bytes), states) for size in sizes)
+    return min(layouts, key=lambda layout: (1 + layout.window_pages) * layout.page_bytes)
+
+
+def places_in(
+    page_bytes: int, shapes: Sequence[KVShape], layer_bytes: Callable[[KVShape], int]
+) -> tuple[Place, ...]:
     places, filled = [], [0]  # the bytes that are taken in each table's page
-    for shape in attending:
+    for shape in shapes:
         size = layer_bytes(shape)
         if shape.window and (len(filled) == 1 or filled[-1] + size > page_bytes):
             filled.append(0)
         table = len(filled) - 1 if shape.window else 0
         places.append(Place(shape, table, filled[table], size))
         filled[table] += size
-    return PageLayout(page_bytes, tuple(places), states)
+    return tuple(places)

@@ -137,11 +137,15 @@ def test_a_draft_with_states_or_windows_changes_no_bit_and_reads_each_token_once
     assert min(starts) >= 96
 
 
-def test_a_long_text_runs_in_a_pool_that_full_keys_and_values_would_overflow(tiny):
-    model, asked = tiny("gemma4-small", max_position_embeddings=2048), request(random_tokens(1500, seed=1))
-    engine = new_engine(model, kv_cache_tokens=1024, max_context=1600)
+def test_a_long_text_runs_in_a_third_of_the_pool_that_full_keys_and_values_would_take(tiny):
+    layers = {"num_hidden_layers": 6, "layer_types": [*["sliding_attention"] * 5, "full_attention"]}
+    model = tiny("gemma4-unified", max_position_embeddings=4096, **layers)
+    engine, asked = (
+        new_engine(model, kv_cache_tokens=1300, max_context=4096),
+        request(random_tokens(4000, seed=1)),
+    )
     ((picks, _),), ((again, outcome),) = run(engine, asked), run(engine, replace(asked))
-    assert [picks] == [again] == picks_of(new_engine(model), asked) and outcome.cached_tokens == 1499
+    assert [picks] == [again] == picks_of(new_engine(model), asked) and outcome.cached_tokens == 3999
 
 
 @pytest.mark.parametrize("step_tokens", [384, 2048])
@@ -150,3 +154,14 @@ def test_32000_tokens_of_gemma_need_under_a_third_of_the_memory_of_full_keys_and
     layout = kernels.lay_out(memories_of(spec, Options()))
     full = 32_000 * 2 * 2 * (25 * 8 * 256 + 5 * 2 * 512)
     assert pages_for_sequence(layout, 32_000, step_tokens) * layout.page_bytes < full / 3
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4-small", "qwen3_5"])
+def test_int8_keys_and_values_come_back_from_disk_and_are_never_taken_for_floats(tiny, tmp_path, name):
+    def once(kv_dtype):
+        with closing(new_engine(tiny(name), cache_dir=str(tmp_path), kv_dtype=kv_dtype)) as engine:
+            ((picks, outcome),) = run(engine, request(random_tokens(100, seed=1)))
+            return picks, outcome.cached_tokens
+
+    (floats, _), (cold, cached), warm = once("auto"), once("int8"), once("int8")
+    assert (cached, warm) == (0, (cold, 99)) and cold != floats

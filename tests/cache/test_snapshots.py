@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from stand_in import BLOCK, STATE_PAGES, WINDOW_PAGES, Loop, ask, pages_needed
-from tokenloom.cache import resuming
+from tokenloom.cache import resuming, windows
 from tokenloom.cache.disk import DiskTier
 
 INTERVAL = 64
@@ -138,3 +138,11 @@ def test_they_outlast_a_restart_and_a_damaged_one_costs_only_the_way_from_the_on
             path.write_bytes(data[:-1] + b"x")
     assert cached(TEXT[:150]) == (128 if damaged else 149)
     assert 64 <= cached([*TEXT[: 64 + BLOCK], 0]) <= 64 + BLOCK
+
+
+def test_with_room_to_spare_a_long_text_keeps_little_more_than_its_snapshots(kind):
+    loop = loop_with_room(kind, 1000, 500)
+    loop.finish(ask(TEXT))
+    in_snapshots = len(points(loop)) * (STATE_PAGES if kind == "state" else 3 * WINDOW_PAGES)
+    idle = windows.MOST_IDLE * WINDOW_PAGES * (kind == "window")
+    assert loop.cache.pool.size - len(loop.cache.pool.free) <= len(TEXT) // BLOCK + in_snapshots + idle

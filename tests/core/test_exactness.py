@@ -24,7 +24,8 @@ MODELS = {
     "gpt-oss": ("gpt-oss-mxfp4", torch.bfloat16),
     "gemma": ("gemma4-small", torch.bfloat16),
     "gemma-int4": ("gemma4-experts", torch.bfloat16),
-    "hybrid": ("qwen3_5", torch.bfloat16),
+    "hybrid-kv8": ("qwen3_5", torch.bfloat16),
+    "gemma-kv8": ("gemma4-small", torch.bfloat16),
     "hybrid-experts": ("qwen3_5_moe-odd", torch.float32),
 }
 LENGTHS = (90, 1, 33, 64, 120)
@@ -47,7 +48,8 @@ def engine_with(request, tiny, tmp_path_factory):
     if form == "gguf":
         return partial(new_engine, tiny_gguf(tmp_path_factory.mktemp("gguf"), name=model), dtype)
     quantize = form if form in ("int8", "int4") else "none"
-    return partial(new_engine, model if model == SMOL else tiny(model), dtype, quantize=quantize)
+    options = {"quantize": quantize, "kv_dtype": "int8" if form == "kv8" else "auto"}
+    return partial(new_engine, model if model == SMOL else tiny(model), dtype, **options)
 
 
 @pytest.fixture(scope="module")

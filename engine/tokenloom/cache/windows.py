@@ -2,8 +2,8 @@
 
 Those layers have blocks of their own, and a sequence holds only the ones that its next step will read or
 write. A snapshot is the blocks of the window that ends at its point. A block that has left the window and is
-in no snapshot is the first to be evicted. Until then it is still found, so with room to spare a prompt is
-served wherever it departs.
+in no snapshot is given up. The latest few of those stay idle, and are the first to be evicted. While they
+last, a prompt can go on from between two snapshots too.
 """
 
 import math
@@ -18,6 +18,8 @@ from tokenloom.cache.pool import Group, Pages
 from tokenloom.cache.resuming import ResumingCache, ResumingTable
 from tokenloom.cache.snapshots import Snapshots
 from tokenloom.plan import Chunk
+
+MOST_IDLE = 64
 
 
 def most_window_blocks(length: int, window: int, step_tokens: int, block_size: int) -> int:
@@ -54,6 +56,8 @@ class WindowBlocks(KVBlocks):
     def _rest(self, block: int) -> None:
         if not self._snapshots.need(block):
             super()._rest(block)
+        if len(self.idle) > MOST_IDLE:
+            self.discard(next(iter(self.idle)))
 
     def _supersede(self, block: int, better: int) -> None:
         if self._snapshots.need(block):

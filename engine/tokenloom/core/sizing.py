@@ -58,10 +58,10 @@ def pages_for_sequence(layout: PageLayout, tokens: int, step_tokens: int) -> int
     )
 
 
-def pages_for_text(layout: PageLayout, tokens: int, snapshots: int) -> int:
-    """For every layer's keys and values of so many tokens, windows or not, and one running sequence."""
-    blocks = math.ceil(tokens / BLOCK_SIZE)
-    return blocks + (blocks + 1) * layout.window_pages + (RUNNING_STATES + snapshots) * layout.state_pages
+def pages_for_text(layout: PageLayout, tokens: int, step_tokens: int, snapshots: int) -> int:
+    """What so many tokens would take if no layer had a window, and enough to run them beside some states."""
+    whole = math.ceil(math.ceil(tokens / BLOCK_SIZE) * layout.whole_block)
+    return max(whole, pages_for_sequence(layout, tokens, step_tokens) + snapshots * layout.state_pages)
 
 
 def choose_sizes(
@@ -73,16 +73,18 @@ def choose_sizes(
         raise LoadError(
             f"--max-context is {context:,}, but this model's limit is {spec.max_context:,} tokens."
         )
+    step_tokens = options.max_step_tokens or default_step_tokens(spec, cuda)
     if options.kv_cache_tokens:
-        pages = pages_for_text(layout, options.kv_cache_tokens, LEAST_SNAPSHOTS)
+        pages = pages_for_text(layout, options.kv_cache_tokens, step_tokens, LEAST_SNAPSHOTS)
     elif cuda:
         pages = spare // page_bytes
     else:
-        wanted = pages_for_text(layout, max(CPU_POOL_TOKENS, 2 * context), CPU_POOL_TOKENS // INTERVAL)
+        wanted = pages_for_text(
+            layout, max(CPU_POOL_TOKENS, 2 * context), step_tokens, CPU_POOL_TOKENS // INTERVAL
+        )
         pages = min(wanted, int(spare * CPU_POOL_SHARE) // page_bytes)
 
     # Any one request fits the pool alone, so a request that is accepted can always finish.
-    step_tokens = options.max_step_tokens or default_step_tokens(spec, cuda)
     needs = partial(pages_for_sequence, layout, step_tokens=step_tokens)
     if options.max_context is None:
         for_snapshots = LEAST_SNAPSHOTS * layout.state_pages

@@ -131,7 +131,7 @@ def describe(
 def describe_pool(runner: Runner, options: Options) -> str:
     layout, pages = runner.layout, runner.pool.blocks
     size = f"{pages.nbytes / 1e9:.2f} GB" + ", int8" * (options.kv_dtype == "int8")
-    text = f"{len(pages) // (1 + layout.window_pages) * BLOCK_SIZE:,} tokens ({size})"
+    text = f"{int(len(pages) / layout.whole_block) * BLOCK_SIZE:,} tokens ({size})"
     if layout.state_pages:
         return f"{text}, of which each state or snapshot takes {layout.state_pages * BLOCK_SIZE:,}"
     return text + ", or more where they have left a window" * bool(layout.window_pages)
