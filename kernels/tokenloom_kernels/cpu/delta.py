@@ -20,7 +20,7 @@ from torch import Tensor
 from tokenloom_kernels.cpu.apart import SOURCES, compile_apart
 from tokenloom_kernels.cpu.assembler import Assembler
 from tokenloom_kernels.cpu.instruction import Floats, Ints, decode
-from tokenloom_kernels.cpu.memory import CACHE_LINE, Pointer, inlined, kernel, prefetch
+from tokenloom_kernels.cpu.memory import Pointer, inlined, kernel, prefetch
 from tokenloom_kernels.cpu.program import COUNT, COUNTED, report_count
 from tokenloom_kernels.cpu.rowwise import inverse_deviation
 from tokenloom_kernels.cpu.scratch import FREE, ZEROS
@@ -32,7 +32,6 @@ from tokenloom_kernels.operands import MAX_STATE_SIZE, MAX_TAPS, DeltaRule, Page
 
 COLUMNS = 32
 RUN = 32
-LINE = CACHE_LINE // 4  # floats
 SOFTPLUS_IS_LINEAR = 20  # from here on, as far as fp32 can tell
 
 # A thread's scratch memory, in floats. A row of channels is the head's query, key and value, end to end.
@@ -140,15 +139,19 @@ def load_state(op: Delta, source: int, head: int, scratch: Pointer) -> None:
 
 
 @kernel
-def store_state(op: Delta, target: int, head: int, scratch: Pointer) -> None:
-    """Nothing reads a state again before all of the model's weights have gone through the caches."""
+def store_state(op: Delta, target: int, head: int, scratch: Pointer, ahead: Pointer) -> None:
+    """Past the caches, since the weights would push it out before it is read again.
+
+    Meanwhile it fetches half a matrix from `ahead`.
+    """
     cell = cell_of(op, target, head)
     for row in range(op.key_size):
         for column in range(0, op.value_size, COLUMNS):
             piece = scratch + (MATRIX + column * op.key_size + row * COLUMNS)
-            if op.value_size % COLUMNS:
+            if op.value_size % COLUMNS:  # `stream` needs whole, aligned vectors
                 copy(piece, cell + column, min(COLUMNS, op.value_size - column))
             else:
+                prefetch(ahead + (row * op.value_size + column) // 2)
                 for at in range(0, COLUMNS, LANES):
                     stream(cell + (column + at), load(piece + at))
         cell = cell + op.value_size
@@ -189,12 +192,11 @@ def prepare_run(op: Delta, head: int, first: int, tokens: int, scratch: Pointer)
 
 @kernel
 def sweep_strip(op: Delta, column: int, tokens: int, scratch: Pointer, ahead: Pointer) -> None:
-    """Takes one strip through a run. Meanwhile it fetches as many floats as the strip has from `ahead`."""
+    """Takes one strip through a run. Meanwhile it fetches half a strip from `ahead`."""
     size, channels = op.key_size, channels_of(op)
     strip, change, known = scratch + (MATRIX + column * size), scratch + CHANGE, scratch + KNOWN
     first_sums = load_tile(scratch + ZEROS, 0, 1, COLUMNS)
     for row in range(size):
-        prefetch(ahead + row * LINE)
         first_sums = add_outer(first_sums, scratch + (MIXED + size + row), 0, strip + row * COLUMNS, STRIP)
     store_tile(known, 0, first_sums)
 
@@ -206,7 +208,7 @@ def sweep_strip(op: Delta, column: int, tokens: int, scratch: Pointer, ahead: Po
             store(change + at, (load(value + at) - load(known + at) * decay) * share)
         sums = load_tile(scratch + ZEROS, 0, 2, COLUMNS)  # for this query, and for the next key
         for row in range(size):
-            prefetch(ahead + (size + row) * LINE)
+            prefetch(ahead + row * COLUMNS // 2)
             numbers, weight = strip + row * COLUMNS, key[row]
             for at in range(0, COLUMNS, LANES):
                 store(numbers + at, fma(weight, load(change + at), load(numbers + at) * decay))
@@ -236,10 +238,12 @@ def run_head(op: Delta, task: int, scratch: Pointer) -> None:
         take_channels(op, head, op.convolution + tap * all_channels, scratch + (TAPS + tap * channels_of(op)))
     load_state(op, np.int64(op.sources[sequence]), head, scratch)
 
-    ahead = scratch  # or the cell that this thread will probably want next
+    # Decoding waits for memory. So the cell that this thread will probably want next is fetched meanwhile.
+    ahead = scratch
     next_sequence, next_head = divmod(task + op.threads, op.heads)
     if next_sequence < op.sizes[1] and op.sources[next_sequence] >= 0:
         ahead = cell_of(op, np.int64(op.sources[next_sequence]), next_head)
+    second_half = ahead + op.key_size * op.value_size // 2
 
     first, end = op.query_starts[sequence], op.query_starts[sequence + 1]
     for last in range(first, end):
@@ -247,10 +251,10 @@ def run_head(op: Delta, task: int, scratch: Pointer) -> None:
         if tokens == RUN or last + 1 == end or op.targets[last] >= 0:
             prepare_run(op, head, first, tokens, scratch)
             for column in range(0, op.value_size, COLUMNS):
-                sweep_strip(op, column, tokens, scratch, ahead + column * op.key_size)
+                sweep_strip(op, column, tokens, scratch, ahead + column * op.key_size // 2)
             finish_run(op, head, first, tokens, scratch)
             if op.targets[last] >= 0:
-                store_state(op, np.int64(op.targets[last]), head, scratch)
+                store_state(op, np.int64(op.targets[last]), head, scratch, second_half)
             first = last + 1
 
 
