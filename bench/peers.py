@@ -113,7 +113,8 @@ def llama(model: object, flash: bool) -> Generate:
 
     def generate(prompts: list[list[int]], known: int, tokens: int) -> tuple[float, float]:
         context, length, times = contexts[len(prompts)], len(prompts[0]), [time.perf_counter()]
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), -1, known, -1)
+        for number in range(len(prompts)):  # a recurrent state can't be removed for all sequences at once
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), number, known, -1)
         for span in [range(known, length), *(range(at, at + 1) for at in range(length, length + tokens - 1))]:
             cells = [(number, at) for number in range(len(prompts)) for at in span]
             batch.n_tokens = len(cells)
