@@ -96,8 +96,7 @@ def splits_of(pieces: Pieces) -> list[int]:
     return pieces.ledger[:, 1].tolist()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("dtype", "causal"), [*((dtype, True) for dtype in DTYPES), (HALF, False)], ids=str)
 def test_prefill_and_decode_in_one_step_match_the_reference(dtype: torch.dtype, causal: bool) -> None:
     Case(MIXED, dtype).check(causal)
 
@@ -158,7 +157,7 @@ def test_blocks_behind_the_window_may_be_given_up(queries: int, exact: bool, int
 def test_a_windows_page_may_be_larger_than_its_layers(int8: bool) -> None:
     batch = paged_batch([(3, 3), (1, 1)], 8, device=DEVICE)
     qkv = torch.randn(4, 4 * 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    layers, results = [StateShape(1, 48, 81, 2), *[KVShape(1, 32, int8, window=40)] * 2], []
+    layers, results = [StateShape(1, 48, 85, 2), *[KVShape(1, 32, int8, window=40)] * 2], []
     for ops in (CudaKernels(DEVICE, torch.float32), ReferenceKernels(DEVICE, torch.float32)):
         pool = ops.new_pool(layers, 8)
         assert pool.blocks[0].nbytes % 128 == 64

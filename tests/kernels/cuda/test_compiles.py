@@ -84,7 +84,7 @@ def test_the_delta_rule_fetches_tokens_ahead_and_is_compiled_once_for_any_step_a
     builds: list[Build],
 ) -> None:
     found = [[kernel for kernel in build.kernels if kernel["name"] == "_recur"] for build in builds]
-    assert {len(kernels) for kernels in found} - {0} == {1}
+    assert [len(kernels) for kernels in found] == [int(each in (89, 90)) for each in CAPABILITIES]
     assert all(kernel["prefetches"] for kernels in found for kernel in kernels)
 
 
