@@ -49,6 +49,7 @@ class Request:
     traced: bool = False  # its outcome lists every step that it took part in
     prediction: tuple[int, ...] = ()  # what the caller expects the reply to be
     landmarks: Mapping[int, Landmark] = field(default_factory=dict)  # by position
+    markup: frozenset[int] = frozenset()  # tokens that part a reply, as into a thought and a call
     # Called with each token as it is committed; True ends the reply there.
     should_stop: Callable[[int], bool] | None = None
     arrived: float = field(default_factory=time.perf_counter)

@@ -93,6 +93,14 @@ def test_a_miss_says_when_the_tokens_matched_but_no_snapshot_was_kept(agent_mode
         assert server.metric("prefix_cache_misses_total", reason="no_snapshot") == 1
         assert server.metric("kv_blocks", state="in_use") == 0 < server.metric("kv_blocks", state="cached")
 
+        for hour in (1, 2):
+            system = {
+                "role": "system",
+                "content": f"{'The cat sat. ' * 20}It is {hour}. {'A dog ran. ' * 60}",
+            }
+            reply = server.ok(CHAT, messages=[system, *user("Who sat?")], max_tokens=1)
+        assert reply["prefix_cache"]["miss_reason"] == "system_prompt_changed"
+
 
 def test_the_inspector_shows_attention_only_in_the_layers_that_have_it(agent_model):
     with serving(agent_model) as server:

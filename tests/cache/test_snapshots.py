@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 
+import stand_in
 from stand_in import BLOCK, STATE_PAGES, WINDOW_PAGES, Loop, ask, pages_needed
 from tokenloom.cache import resuming, windows
 from tokenloom.cache.disk import DiskTier
@@ -35,7 +36,7 @@ def points(loop):
 def test_they_are_taken_at_landmarks_at_intervals_and_at_both_ends(kind):
     loop = loop_with_room(kind, 300, 20, guess_seed=1)
     loop.finish(ask(TEXT[:150], 101, landmarks={21: "setup", 25: "edge", 100: "latest"}))
-    assert points(loop) == [21, 25, 64, 100, 128, 149, 192, 250]
+    assert points(loop) == [21, 25, 64, 100, 128, 149, 192, 240, 250]
     assert loop.computed == 250 + loop.drafted - loop.accepted
 
 
@@ -146,3 +147,40 @@ def test_with_room_to_spare_a_long_text_keeps_little_more_than_its_snapshots(kin
     in_snapshots = len(points(loop)) * (STATE_PAGES if kind == "state" else 3 * WINDOW_PAGES)
     idle = windows.MOST_IDLE * WINDOW_PAGES * (kind == "window")
     assert loop.cache.pool.size - len(loop.cache.pool.free) <= len(TEXT) // BLOCK + in_snapshots + idle
+
+
+def test_a_reply_that_comes_back_changed_near_its_end_or_its_markup_is_not_computed_again(kind, monkeypatch):
+    monkeypatch.setattr(windows, "MOST_IDLE", 0)
+    monkeypatch.setattr(resuming, "INTERVAL", 1024)
+    monkeypatch.setattr(stand_in, "next_token", lambda tokens: 2 if len(tokens) == 100 else 1)
+    for kept in (99, 100, 105, 195, 200):
+        loop, first = loop_with_room(kind, 300, 8, guess_seed=kept), ask(TEXT[:20], 182, markup={2})
+        loop.finish(first)
+        assert loop.finish(ask([*[*first.prompt, *loop.replies[first]][:kept], 0, 0]))[0] >= kept - 16
+        assert len(points(loop)) <= 7
+
+
+def test_a_system_prompts_snapshot_leaves_with_its_blocks(kind):
+    loop = loop_with_room(kind, 400, 6)
+    for number in range(20):
+        loop.finish(ask([number, *TEXT[:150]], landmarks={50: "setup"}))
+    index = loop.cache.full.index
+    assert all(index.closest(each.parent, each.tail)[0] == len(each.tail) for each in loop.cache.snapshots)
+
+
+def test_twins_get_their_snapshot_in_a_pool_that_is_full(kind):
+    loop = loop_with_room(kind, 500, 6)
+    for number in range(12):
+        loop.finish(ask([number, *OTHER[:60]]))
+    assert loop.finish(*[ask([*TEXT[:203], *[number] * 40]) for number in range(3)]) == [0, 203, 203]
+
+
+def test_a_long_conversation_leaves_room_on_disk_for_another(kind, tmp_path):
+    def cached(*requests):
+        with closing(DiskTier(tmp_path, 600 * (2 if kind == "window" else 1) * 270, None)) as disk:
+            loop = loop_with_room(kind, 900, 200, disk=disk)
+            return [loop.finish(each)[0] for each in requests]
+
+    turns = [ask([*TEXT[: edge + 2], 0], landmarks={edge: "latest"}) for edge in range(8, 800, 8)]
+    cached(ask(OTHER[:100]), *turns)
+    assert cached(ask(OTHER[:100]), ask(TEXT[:800]))[0] == 99

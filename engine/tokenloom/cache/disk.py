@@ -100,6 +100,16 @@ class DiskTier:
             shared, serial = self._index.closest(parent, tokens)
             return shared if shared and not self._expired(self._stored[serial]) else 0
 
+    def review(self, parent: bytes, tokens: Sequence[int], keep: bool) -> None:
+        """Counts the file with just these tokens as used, or removes it, if there is one."""
+        with self._changed:
+            shared, serial = self._index.closest(parent, tokens)
+            if shared == len(tokens) and keep:
+                self._stored.move_to_end(serial)
+                self._stored[serial].used, self._todo[self._stored[serial]] = time.time(), None
+            elif shared == len(tokens):
+                self._drop(self._stored[serial])
+
     def load(
         self, parent: bytes, tokens: Sequence[int], known: int, pages: Pages, memory: BlockMemory
     ) -> int:

@@ -134,7 +134,9 @@ class History:
     def explain(self, forecast: Forecast, cached: int, found: int, length: int, arrived: float) -> Change:
         """Of two causes, the one that cost more tokens. `found` tokens matched, and `cached` were spared."""
         lost = forecast.reusable - found
-        if found - cached > NEAR and found - cached >= lost:
+        # A change at the very start comes back in every request until it is mended, so it matters more.
+        at_start = forecast.change.reason in ("system_prompt_changed", "tools_changed")
+        if found - cached > NEAR and found - cached >= max(lost, forecast.change.cost * at_start):
             return Change("no_snapshot", found)
         # More than was foreseen comes from a request that is still running, or from before a restart.
         if found >= length - 1 or (lost < 0 and 2 * found >= length):

@@ -7,7 +7,7 @@ eviction takes a tail before the blocks that lead to it.
 
 import time
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenloom.cache.blocks import BlockTable, KVBlocks
@@ -15,7 +15,7 @@ from tokenloom.cache.disk import DiskTier, Filed
 from tokenloom.cache.pool import BlockPool, Group
 from tokenloom.cache.prefix import block_key
 from tokenloom.plan import Chunk
-from tokenloom.request import Landmark
+from tokenloom.request import Request
 
 READY_BYTES = 96 << 20
 
@@ -44,8 +44,8 @@ class PagedCache:
         self.full = KVBlocks(group, self.pool, block_size, disk)  # of the layers that keep every token
         self._fingerprint, self._touched = fingerprint, -1
 
-    def new_table(self, scope: bytes, prompt_length: int, landmarks: Mapping[int, Landmark]) -> BlockTable:
-        return BlockTable(scope, self._first_keys(scope))
+    def new_table(self, request: Request) -> BlockTable:
+        return BlockTable(request.scope, self._first_keys(request.scope))
 
     def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
         """The longest cached start of the first `usable` tokens."""

@@ -3,12 +3,14 @@
 The blocks of the layers with full attention say how far a prompt matches. The other layers can go on only
 from a snapshot, so the prompt is computed from the last one before that. Snapshots are taken where prompts
 are likely to depart: at a request's landmarks, at the end of its prompt and of its reply, at every INTERVAL
-tokens, and wherever one has just departed. `states.py` and `windows.py` say what a snapshot holds.
+tokens, and wherever one has just departed. A reply may come back a little changed, so one also trails behind
+its newest token, and stays behind wherever it has markup such as the end of a thought. `states.py` and
+`windows.py` say what a snapshot holds.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -16,10 +18,11 @@ from typing import Any
 from tokenloom.cache.blocks import BlockTable
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.cache.prefix import shared_length
-from tokenloom.cache.snapshots import BLOCK_GRACE, Kind, Snapshot, Snapshots
-from tokenloom.request import NEAR, Landmark
+from tokenloom.cache.snapshots import BLOCK_GRACE, GRACE, Kind, Snapshot, Snapshots
+from tokenloom.request import NEAR, Request
 
 INTERVAL = 512
+TRAILING = NEAR // 2  # a reply has a snapshot every so many tokens, and keeps the last two of them
 FORESEEN = 8  # of the waiting prompts, so many get a snapshot where they part from one that is being read
 
 
@@ -27,6 +30,9 @@ FORESEEN = 8  # of the waiting prompts, so many get a snapshot where they part f
 class ResumingTable(BlockTable):
     position: int = 0  # how many tokens all of its layers have read
     points: dict[int, Kind] = field(default_factory=dict)  # where it wants snapshots, beside the intervals
+    prompt_length: int = 0
+    markup: frozenset[int] = frozenset()
+    trailing: list[Snapshot] = field(default_factory=list)
     last: Snapshot | None = None  # the latest that it has passed
     ending: list[Snapshot] = field(default_factory=list)
 
@@ -34,6 +40,8 @@ class ResumingTable(BlockTable):
         for position in range(self.position + 1, stop + 1):
             if position in self.points or position % INTERVAL == 0:
                 yield position, self.points.get(position, "interval")
+            elif position > self.prompt_length and position % TRAILING == 0:
+                yield position, "trailing"
 
     def point_near(self, position: int) -> int | None:
         """The last of its points that is near enough before `position` to serve for that too."""
@@ -42,9 +50,10 @@ class ResumingTable(BlockTable):
 
     def want(self, position: int) -> int:
         """Makes sure that it has a point there or just before, and says where."""
-        if (near := self.point_near(position)) is None:
-            self.points[position] = "edge"
-        return near or position
+        point = self.point_near(position) or position
+        if self.points.get(point, "edge") == "edge":
+            self.points[point] = "fork"
+        return point
 
 
 class ResumingCache(PagedCache, ABC):
@@ -77,9 +86,11 @@ class ResumingCache(PagedCache, ABC):
     def _discard(self, block: int) -> None:
         """No sequence holds it, and no snapshot needs it any more."""
 
-    def new_table(self, scope: bytes, prompt_length: int, landmarks: Mapping[int, Landmark]) -> BlockTable:
-        table, end = self._empty_table(scope), prompt_length - 1  # the last token is always computed
-        table.points |= landmarks
+    def new_table(self, request: Request) -> BlockTable:
+        table = self._empty_table(request.scope)
+        table.prompt_length, table.markup = len(request.prompt), request.markup
+        table.points |= request.landmarks
+        end = table.prompt_length - 1  # the last token is always computed
         table.points.setdefault(end, "edge" if table.point_near(end) else "latest")
         return table
 
@@ -110,12 +121,17 @@ class ResumingCache(PagedCache, ABC):
 
     def release(self, table: Any, tokens: list[int]) -> None:
         if self._leaves_snapshots(table) and table.position:
-            is_near = table.last and table.last.kept and table.position - table.last.position <= NEAR
+            if behind := self._settle_trailing(table, table.position - TRAILING):
+                behind.mark("reply", table.ending)
+            for snapshot in table.trailing:
+                self._drop_trailing(snapshot)
+            near = self._trail(table, tokens, table.position - 1)[-1:]
+            is_near = any(each.kind in GRACE and table.position - each.position <= NEAR for each in near)
             blocks = self._blocks_at_end(table, tokens)
             self._take_snapshot(table, tokens, table.position, "edge" if is_near else "reply", blocks)
             self.snapshots.refresh(self._trail(table, tokens, table.position), self.pool.clock)
         super().release(table, tokens)
-        table.position, table.last = 0, None
+        table.position, table.last, table.trailing = 0, None, []
 
     def _leaves_snapshots(self, table: BlockTable) -> bool:
         return self.reuse and not table.private
@@ -127,39 +143,82 @@ class ResumingCache(PagedCache, ABC):
     def _pass_through(self, table: ResumingTable, tokens: list[int], limit: int) -> None:
         """Counts the snapshots in a sequence's first tokens as used, and as being what it takes them for."""
         trail, table.ending = self._trail(table, tokens, limit), []
-        for snapshot in trail:
-            snapshot.overtaken()
+        former = {each for snapshot in trail for each in snapshot.overtaken()}
+        self._left_behind({each for each in former if each.position > limit or each not in trail})
         for snapshot in trail:
             snapshot.mark(table.points.get(snapshot.position, "interval"), table.ending)
         self.snapshots.refresh(trail, self.pool.clock)
         table.last = trail[-1] if trail else None
 
+    def _left_behind(self, snapshots: set[Snapshot]) -> None:
+        """They ended a conversation that has gone on another way."""
+
+    def _take_snapshots(
+        self, table: ResumingTable, tokens: list[int], computed: int, blocks_at: Callable[[int], list[int]]
+    ) -> None:
+        """At the points that a step has passed, wherever there are blocks for one."""
+        if not self._leaves_snapshots(table):
+            return
+        for position, kind in table.points_up_to(computed):
+            if blocks := blocks_at(position):
+                snapshot = self._take_snapshot(table, tokens, position, kind, blocks)
+                if position > table.prompt_length:
+                    table.trailing.append(snapshot)
+                    if len(table.trailing) > 2:
+                        self._drop_trailing(table.trailing.pop(0))
+        for at in range(max(table.position + 1, table.prompt_length), min(computed + 1, len(tokens))):
+            if tokens[at] in table.markup:
+                self._settle_trailing(table, at - 2)  # the space before markup is often changed too
+
+    def _settle_trailing(self, table: ResumingTable, limit: int) -> Snapshot | None:
+        """Lets the last trailing snapshot within `limit` stay."""
+        snapshot = next((each for each in reversed(table.trailing) if each.position <= limit), None)
+        if snapshot and snapshot.kind == "trailing":
+            snapshot.kind = "edge"
+        return snapshot
+
+    def _drop_trailing(self, snapshot: Snapshot) -> None:
+        if snapshot.kept and snapshot.kind == "trailing":
+            self._drop(snapshot)
+
     def _take_snapshot(
         self, table: ResumingTable, tokens: list[int], position: int, kind: Kind, blocks: list[int]
-    ) -> None:
+    ) -> Snapshot:
         index = (position - 1) // self.block_size
         parent, tail = self.full.key(table, tokens, index), tuple(tokens[index * self.block_size : position])
-        snapshot = self.snapshots.add(Snapshot(position, parent, tail, table.scope, blocks))
-        snapshot.mark(kind, table.ending)
+        snapshot = self.snapshots.add(Snapshot(position, parent, tail, table.scope, blocks, kind))
+        if kind != "trailing":  # which must not take the place of one that is to stay
+            snapshot.mark(kind, table.ending)
         is_after_last = table.last and table.last.position < position
-        self.snapshots.refresh(
-            [snapshot], self.pool.clock, table.last if is_after_last else snapshot.previous
-        )
-        table.last = snapshot
+        self.snapshots.use(snapshot, self.pool.clock, table.last if is_after_last else snapshot.previous)
+        if kind != "trailing":
+            table.last = snapshot
+        return snapshot
 
     def _free_up(self, pages: int, rank: float = math.inf) -> None:
         """Evicts the lowest in rank until so many pages are free, but nothing that has `rank` or more."""
         while len(self.pool.free) < pages:
-            # To drop a snapshot whose blocks are all held would free nothing.
-            unheld = (
-                each for each in self.snapshots if not all(map(self.pool.holders.__getitem__, each.blocks))
-            )
-            weakest = min(unheld, key=lambda snapshot: snapshot.rank, default=None)
-            self._evict_blocks(pages, min(weakest.rank, rank) if weakest else rank)
-            if len(self.pool.free) >= pages or not weakest or weakest.rank >= rank:
+            weakest, oldest = self.snapshots.weakest(self._frees_pages), next(iter(self.full.idle), None)
+            snapshot_rank = weakest.rank if weakest else math.inf
+            if oldest is not None and self.full.idle[oldest].clock + BLOCK_GRACE < min(snapshot_rank, rank):
+                self._evict_block(oldest)
+            elif weakest and snapshot_rank < rank:
+                self._drop(weakest)
+                self._prune(weakest)
+            else:
                 return
-            self._drop(weakest)
-            self._prune(weakest)
+
+    def _frees_pages(self, snapshot: Snapshot) -> bool:
+        return not all(self.pool.holders[block] for block in snapshot.blocks)
+
+    def _evict_block(self, block: int) -> None:
+        """A snapshot is of no use without the blocks that lead to it."""
+        index = self.full.index
+        ending_there = self.snapshots.ending_in(index.entries[block])
+        self.full.discard(block)
+        for snapshot in ending_there:
+            if index.closest(snapshot.parent, snapshot.tail)[0] < len(snapshot.tail):
+                self._drop(snapshot)
 
     def _prune(self, dropped: Snapshot) -> None:
         """Evicts the blocks that led only to this snapshot, such as those of a dropped thought."""
@@ -167,15 +226,10 @@ class ResumingCache(PagedCache, ABC):
         block: int | None = index.closest(dropped.parent, dropped.tail)[1]
         while block is not None and block in self.full.idle:
             entry = index.entries[block]
-            if (entry.key and index.has_children(entry.key)) or self.snapshots.end_in(entry):
+            if (entry.key and index.has_children(entry.key)) or self.snapshots.ending_in(entry):
                 return
             self.full.discard(block)
             block = index.full.get(entry.parent)
-
-    def _evict_blocks(self, pages: int, rank: float) -> None:
-        idle = self.full.idle
-        while len(self.pool.free) < pages and idle and idle[next(iter(idle))].clock + BLOCK_GRACE < rank:
-            self.full.discard(next(iter(idle)))
 
     def _drop(self, snapshot: Snapshot) -> None:
         for block in self.snapshots.remove(snapshot):

@@ -6,22 +6,25 @@ have a long grace. Between them, the grace grows with the gap since the snapshot
 evenly.
 """
 
+import heapq
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from tokenloom.cache.prefix import Entry
 from tokenloom.request import Landmark
 
-Kind = Landmark | Literal["interval", "reply"]
+# Beside a request's landmarks: a multiple of the interval, a point where prompts have parted, one that trails
+# a little behind a reply while it is written, and the reply's end.
+Kind = Landmark | Literal["interval", "fork", "trailing", "reply"]
 
-GRACE: dict[Kind, float] = {"setup": 48, "latest": 24, "reply": 20, "recent": 12}
-BLOCK_GRACE = (
-    25  # a text's blocks leave just after the snapshots at its end, which are of no use without them
-)
+GRACE: dict[Kind, float] = {"setup": 26, "latest": 24, "fork": 23, "reply": 20, "recent": 16, "trailing": 12}
+# A text's blocks leave just after the snapshots at its end, last first. The "setup" leaves with its block.
+BLOCK_GRACE = 25
 SPARE_GRACE = 10  # no other snapshot has more
 LIKELIHOOD: dict[Kind, float] = {"edge": 4, "interval": 1}  # of a prompt departing in the gap that one closes
 
@@ -54,17 +57,18 @@ class Snapshot:
         """It keeps the kind that it has, if that lasts longer."""
         if grace(kind, 1) >= grace(self.kind, 1):
             self.kind = kind
-            if kind in GRACE and kind != "setup":
+            if kind in GRACE and kind not in ("setup", "trailing"):
                 self.ending = ending
                 ending.append(self)
 
-    def overtaken(self) -> None:
-        """A prompt has passed through it. If it ended a conversation, that now has later turns."""
-        if self.kind in ("latest", "reply"):
-            ending = self.ending
-            for each in ending:
-                if each.ending is ending and each.kind != "setup":
-                    each.kind, each.ending = "edge", []
+    def overtaken(self) -> "list[Snapshot]":
+        """A prompt has passed through it. If it ended a conversation, gives those that no longer do."""
+        if self.kind not in ("latest", "reply"):
+            return []
+        former = [each for each in self.ending if each.ending is self.ending and each.kind != "setup"]
+        for each in former:
+            each.kind, each.ending = "edge", []
+        return former
 
 
 class Snapshots:
@@ -73,6 +77,9 @@ class Snapshots:
         self._by_use: OrderedDict[Snapshot, None] = OrderedDict()  # least recently used first
         self._by_text: dict[bytes, dict[tuple[int, ...], Snapshot]] = {}  # by parent, and then by tail
         self._by_block: dict[int, list[Snapshot]] = {}
+        # Made when eviction needs it. A rank in it may have risen since, and a snapshot may have gone.
+        self._heap: list[tuple[float, int, Snapshot]] | None = None
+        self._serials = count()
 
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._by_use)
@@ -83,8 +90,27 @@ class Snapshots:
     def need(self, block: int) -> bool:
         return block in self._by_block
 
-    def end_in(self, block: Entry) -> bool:
-        return any(block.tokens[: len(tail)] == tail for tail in self._by_text.get(block.parent, ()))
+    def ending_in(self, block: Entry) -> list[Snapshot]:
+        by_tail = self._by_text.get(block.parent, {})
+        return [snapshot for tail, snapshot in by_tail.items() if block.tokens[: len(tail)] == tail]
+
+    def weakest(self, can_go: Callable[[Snapshot], bool]) -> Snapshot | None:
+        if self._heap is None:
+            self._heap = sorted(map(self._ranked, self))
+        heap, passed_over, weakest = self._heap, [], None
+        while heap and not weakest:
+            rank, _, snapshot = heap[0]
+            if not snapshot.kept:
+                heapq.heappop(heap)
+            elif snapshot.rank > rank:
+                heapq.heapreplace(heap, self._ranked(snapshot))
+            elif can_go(snapshot):
+                weakest = snapshot
+            else:
+                passed_over.append(heapq.heappop(heap))
+        for item in passed_over:
+            heapq.heappush(heap, item)
+        return weakest
 
     def add(self, new: Snapshot) -> Snapshot:
         """Gives the one that stands for that text, which may be an earlier one."""
@@ -120,9 +146,20 @@ class Snapshots:
                     if stop <= limit and (snapshot := by_tail.get(tuple(tokens[start:stop]))):
                         yield snapshot
 
-    def refresh(self, trail: Iterable[Snapshot], clock: int, previous: Snapshot | None = None) -> None:
-        """These have just been used. They follow one another in a text, and `previous` comes before them."""
-        now = time.monotonic()
+    def refresh(self, trail: Iterable[Snapshot], clock: int) -> None:
+        """These have just been used. They are all those in the start of one text, in order."""
+        self._heap, previous = None, None
         for snapshot in trail:
-            snapshot.previous, snapshot.clock, snapshot.time, previous = previous, clock, now, snapshot
-            self._by_use.move_to_end(snapshot)
+            self.use(snapshot, clock, previous)
+            previous = snapshot
+
+    def use(self, snapshot: Snapshot, clock: int, previous: Snapshot | None) -> None:
+        snapshot.previous, snapshot.clock, snapshot.time = previous, clock, time.monotonic()
+        self._by_use.move_to_end(snapshot)
+        if self._heap is not None:
+            heapq.heappush(self._heap, self._ranked(snapshot))
+            if len(self._heap) > 2 * len(self) + 64:  # most of it has gone
+                self._heap = None
+
+    def _ranked(self, snapshot: Snapshot) -> tuple[float, int, Snapshot]:
+        return snapshot.rank, next(self._serials), snapshot

@@ -8,6 +8,7 @@ nothing.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from tokenloom.cache.blocks import BlockTable
@@ -15,7 +16,7 @@ from tokenloom.cache.disk import Filed
 from tokenloom.cache.pool import Group, Pages
 from tokenloom.cache.prefix import Entry, tagged
 from tokenloom.cache.resuming import ResumingCache, ResumingTable
-from tokenloom.cache.snapshots import SPARE_GRACE, grace
+from tokenloom.cache.snapshots import SPARE_GRACE, Snapshot, grace
 from tokenloom.plan import Chunk
 
 RUNNING_STATES = 2  # a running sequence has the one that it reads and the one that it writes
@@ -81,16 +82,15 @@ class StateCache(ResumingCache):
             return
         ranks, previous = {}, table.last.position if table.last and table.last.kept else 0
         for position, kind in table.points_up_to(stop - 1):  # the state at `stop` is written anyway
-            ranks[position], previous = self.pool.clock + grace(kind, position - previous), position
+            if kind != "trailing":
+                ranks[position], previous = self.pool.clock + grace(kind, position - previous), position
         for position in sorted(ranks, key=ranks.__getitem__, reverse=True):
             if self._has_room(ranks[position]):
                 table.planned[position] = self._take_state()
 
     def advance(self, table: Any, tokens: list[int], chunk: Chunk, computed: int) -> None:
         written = {position: pages[0] for position, pages in chunk.states_after}
-        for position, kind in table.points_up_to(computed) if self._leaves_snapshots(table) else ():
-            if position in written:
-                self._take_snapshot(table, tokens, position, kind, [written[position]])
+        self._take_snapshots(table, tokens, computed, lambda at: [written[at]] if at in written else [])
         self._switch(table, written[computed])
         table.position, table.room = computed, 0
 
@@ -140,7 +140,7 @@ class StateCache(ResumingCache):
     def _resume(self, table: StateTable, tokens: list[int]) -> int:
         in_pool = self._resumable(table, tokens, table.found)
         self._hold(table, tokens, in_pool)
-        for position, parent, tail in self._on_disk(table, tokens, in_pool):
+        for position, parent, tail in self._on_disk(table, tokens, in_pool, table.found):
             state = self._take_state()
             assert self.disk
             loaded = self.disk.load(
@@ -156,15 +156,15 @@ class StateCache(ResumingCache):
         return in_pool
 
     def _on_disk(
-        self, table: BlockTable, tokens: list[int], after: int
+        self, table: BlockTable, tokens: list[int], after: int, limit: int
     ) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
-        """The files of the states between `after` and `table.found`, furthest first."""
+        """The files of the states between `after` and `limit`, furthest first."""
         size = self.block_size
-        for index in reversed(range(after // size, self._blocks_for(table.found))) if self.disk else ():
-            parent, start = tagged(table.keys[index], self._states.tag), index * size
+        for index in reversed(range(after // size, self._blocks_for(limit))) if self.disk else ():
+            parent, start = tagged(self.full.key(table, tokens, index), self._states.tag), index * size
             assert self.disk
             if self.disk.has_any(parent):
-                for position in range(min(start + size, table.found), max(start, after), -1):
+                for position in range(min(start + size, limit), max(start, after), -1):
                     if self.disk.has(parent, tail := listed(tokens[start:position])) == len(tail):
                         yield position, parent, tail
 
@@ -177,15 +177,34 @@ class StateCache(ResumingCache):
             self.disk.rescue(block)
         self.pool.give_back(block)
 
+    def _left_behind(self, snapshots: set[Snapshot]) -> None:
+        for snapshot in snapshots if self.disk else ():
+            assert self.disk
+            self.disk.review(tagged(snapshot.parent, self._states.tag), listed(snapshot.tail), keep=False)
+
     def _filed(self, table: Any, tokens: list[int]) -> list[Filed]:
+        """The text's best states, of those in the pool and those on disk. Its other files are removed."""
         assert self.disk
         memory, _, tag, _ = self._states
-        trail = self._trail(table, tokens, table.position) if self._leaves_snapshots(table) else []
+        limit = table.position if self._leaves_snapshots(table) else 0
+        in_pool = {snapshot.position: snapshot for snapshot in self._trail(table, tokens, limit)}
+        on_disk = {
+            position: (parent, tail) for position, parent, tail in self._on_disk(table, tokens, 0, limit)
+        }
+        graces = {
+            position: grace(
+                in_pool[position].kind if position in in_pool else table.points.get(position, "edge"),
+                position - before,
+            )
+            for before, position in pairwise([0, *sorted({*in_pool, *on_disk})])
+        }
         most = max(int(DISK_SHARE * self.disk.limit) // memory.block_bytes, 2)
-        best = sorted(trail, key=lambda snapshot: (snapshot.rank, snapshot.position), reverse=True)[:most]
+        best = sorted(graces, key=lambda position: (graces[position], position), reverse=True)[:most]
+        for position, (parent, tail) in on_disk.items():
+            self.disk.review(parent, tail, keep=position in best)
         entries = [
             Entry(listed(each.tail), each.blocks[0], tagged(each.parent, tag), None, each.scope)
-            for each in best
+            for each in (in_pool[position] for position in best if position in in_pool)
         ]
         states = [Filed(entry, self.pool.pages_of(entry.block), memory) for entry in entries]
         return super()._filed(table, tokens) + states

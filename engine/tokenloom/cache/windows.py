@@ -10,6 +10,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenloom.cache.blocks import BlockTable, KVBlocks
@@ -90,12 +91,10 @@ class WindowCache(ResumingCache):
             self.windowed.publish(table.window, tokens, computed)
 
     def advance(self, table: Any, tokens: list[int], chunk: Chunk, computed: int) -> None:
-        points = list(table.points_up_to(computed)) if self._leaves_snapshots(table) else []
         behind = self._indexes(computed).start
-        if points or behind > table.behind:
+        if behind > table.behind or any(table.points_up_to(computed)):
             self.publish(table, tokens, computed)
-        for position, kind in points:
-            self._take_snapshot(table, tokens, position, kind, self._blocks_at(table, position))
+        self._take_snapshots(table, tokens, computed, partial(self._blocks_at, table))
         self._give_up(table, behind)
         table.position = computed
 

@@ -41,8 +41,7 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        table = self.cache.new_table(request.scope, len(request.prompt), request.landmarks)
-        self.waiting[request.id] = Sequence(request, list(request.prompt), table)
+        self.waiting[request.id] = Sequence(request, list(request.prompt), self.cache.new_table(request))
 
     def plan(self) -> list[Chunk]:
         self.cache.expire()

@@ -137,4 +137,5 @@ class DraftModel:
         """Notes that its own pool now has the keys and values of these positions."""
         for index in range(start // BLOCK_SIZE, math.ceil(stop / BLOCK_SIZE)):
             block = blocks[index]
-            self._filled[block] = (self._pool.generations[block], min(stop - index * BLOCK_SIZE, BLOCK_SIZE))
+            filled = (self._pool.generations[block], min(stop - index * BLOCK_SIZE, BLOCK_SIZE))
+            self._filled[block] = max(self._filled[block], filled)  # a draft with states may read some again

@@ -19,7 +19,7 @@ from tokenloom.inspector.trace import chunk_json, tokens_json
 from tokenloom.protocols.chat import ChatPrompt
 from tokenloom.protocols.wire import Body, Json, Key, Many, json_response
 from tokenloom.text.prompt.builder import PromptBuilder
-from tokenloom.text.prompt.edges import message_ends
+from tokenloom.text.prompt.edges import message_spans
 from tokenloom_kernels.operands import BLOCK_SIZE
 
 PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
@@ -84,7 +84,7 @@ def inspector_routes(model_name: str, prompts: PromptBuilder, view: EngineView) 
     def prompt(body: ChatPrompt) -> Response:
         conversation = body.conversation()
         whole, bare = prompts.build(conversation), prompts.build(replace(conversation, tools=()))
-        system = message_ends(bare, tokenizer)[0] if conversation.messages[0].role == "system" else 0
+        system = message_spans(bare, tokenizer)[0].stop if conversation.messages[0].role == "system" else 0
         parts = {
             "system": system,
             "tools": len(whole.tokens) - len(bare.tokens),

@@ -10,7 +10,7 @@ WORDS = {
     "tools_changed": "the tools changed",
     "history_edited": "the history was edited",
     "rerendered": "the same messages gave other tokens",
-    "no_snapshot": "its tokens matched, but no snapshot was kept there",
+    "no_snapshot": "no snapshot was kept near the end of the match",
     "evicted": "its blocks were evicted",
     "expired": "its blocks had expired",
     "disabled": "the prefix cache is disabled for it",

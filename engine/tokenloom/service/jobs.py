@@ -25,7 +25,7 @@ from tokenloom.request import Request, TokenEvent
 from tokenloom.text.conversation import Rules
 from tokenloom.text.layout import Layout, layout_of
 from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
-from tokenloom.text.prompt.edges import landmarks_of, message_ends
+from tokenloom.text.prompt.edges import landmarks_of, message_spans
 from tokenloom.text.reply.cache_account import CacheAccount
 from tokenloom.text.reply.events import Delta
 from tokenloom.text.reply.parser import ReplyParser
@@ -98,9 +98,9 @@ class JobBuilder:
             params = self._settled(spec.params, layout)
             seed = secrets.randbits(64) if params.seed is None else params.seed
             # The account will say how much of the prompt was cached, and why the rest wasn't.
-            ends = message_ends(prompt, tokenizer)
-            account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, ends)
-            landmarks = landmarks_of(prompt, ends, tokenizer)  # for models that resume only from a snapshot
+            spans = message_spans(prompt, tokenizer)
+            account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, spans)
+            landmarks = landmarks_of(prompt, spans, tokenizer)  # for models that resume only from a snapshot
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
             end_tokens = frozenset() if params.ignore_eos else self.end_tokens
             silent = end_tokens | self._unwritten_tokens(layout)
@@ -120,6 +120,7 @@ class JobBuilder:
                     traced=spec.traced,
                     prediction=prediction,
                     landmarks=landmarks,
+                    markup=self._markup,
                     should_stop=new_text().stops_at if stops else None,
                 )
                 writers[request] = writer
@@ -148,6 +149,10 @@ class JobBuilder:
         """Special tokens stay out of the text, except for the tags that the parser is to look for."""
         tags = self.prompts.renderer.tags if layout.format or layout.thinking != "never" else ()
         return {token for token, text in self.prompts.tokenizer.special.items() if text not in tags}
+
+    @cached_property
+    def _markup(self) -> frozenset[int]:
+        return frozenset(self.prompts.tokenizer.control)
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -1,4 +1,4 @@
-"""Finds where a prompt's messages end. Agents change their history there, so later prompts depart there."""
+"""Finds the edges of a prompt's messages. Agents change their history there."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -10,21 +10,23 @@ from tokenloom.text.tokenizer import Tokenizer
 RECENT_EDGES = 3
 
 
-def message_ends(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
-    """The token at which each message ends, found by looking for its words in the prompt."""
+def message_spans(prompt: Prompt, tokenizer: Tokenizer) -> list[range]:
+    """The tokens of each message, found by looking for its words in the prompt."""
     pieces = list(map(tokenizer.piece, prompt.tokens))
-    text, offsets, cursor, ends = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
+    text, offsets, cursor, spans = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
     searches = 100  # that may fail: each reads all the rest
     for message in prompt.conversation.messages if prompt.conversation else ():
         words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
+        starts = []
         for word in (word.strip().encode(errors="replace") for word in words):
             found = text.find(word, cursor) if searches else -1
             cursor, searches = (found + len(word), searches) if found >= 0 else (cursor, max(searches - 1, 0))
-        ends.append(bisect_right(offsets, cursor))
-    return ends
+            starts += [found] * (found >= 0)
+        spans.append(range(bisect_right(offsets, min(starts, default=cursor)), bisect_right(offsets, cursor)))
+    return spans
 
 
-def edges_of(prompt: Prompt, ends: list[int], tokenizer: Tokenizer) -> list[int]:
+def edges_of(prompt: Prompt, spans: list[range], tokenizer: Tokenizer) -> list[int]:
     """A message's words may not be found, but a template also parts its messages with special tokens.
 
     An edge lies one token early, since text that is added to a message may change its last token. It serves
@@ -32,15 +34,15 @@ def edges_of(prompt: Prompt, ends: list[int], tokenizer: Tokenizer) -> list[int]
     """
     marked = [position for position, token in enumerate(prompt.tokens) if token in tokenizer.special]
     edges = [NEAR // 2]  # so near to the start, there is nothing to gain
-    for position in sorted({*ends, *marked}):
+    for position in sorted({*marked, *(span.start for span in spans), *(span.stop for span in spans)}):
         if position - 1 - edges[-1] >= NEAR // 2:
             edges.append(position - 1)
     return edges[1:]
 
 
-def landmarks_of(prompt: Prompt, ends: list[int], tokenizer: Tokenizer) -> dict[int, Landmark]:
-    """`ends` is from `message_ends`. A raw prompt has none, but may have been rendered by its sender."""
-    edges = edges_of(prompt, ends, tokenizer)
+def landmarks_of(prompt: Prompt, spans: list[range], tokenizer: Tokenizer) -> dict[int, Landmark]:
+    """A raw prompt has no `spans`, but may have been rendered by its sender."""
+    edges = edges_of(prompt, spans, tokenizer)
     landmarks: dict[int, Landmark] = dict.fromkeys(edges, "edge")
 
     def mark_last_before(position: int, landmark: Landmark) -> None:
@@ -50,10 +52,10 @@ def landmarks_of(prompt: Prompt, ends: list[int], tokenizer: Tokenizer) -> dict[
     for edge in edges[-RECENT_EDGES:]:
         landmarks[edge] = "recent"
     mark_last_before(len(prompt.tokens), "latest")
-    messages = list(zip(prompt.conversation.messages if prompt.conversation else (), ends, strict=False))
+    messages = list(zip(prompt.conversation.messages if prompt.conversation else (), spans, strict=True))
     # Once the user speaks again, many templates drop all of the reasoning since the user last spoke.
-    mark_last_before(max((end for message, end in messages if message.role == "user"), default=0), "latest")
-    mark_last_before(
-        min((end for message, end in messages if message.role != "system"), default=0) - 1, "setup"
-    )
+    if said := [span for message, span in messages if message.role == "user"]:
+        mark_last_before(said[-1].stop, "latest")
+    if turns := [span for message, span in messages if message.role != "system"]:
+        mark_last_before(turns[0].start, "setup")
     return landmarks

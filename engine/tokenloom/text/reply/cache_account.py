@@ -48,12 +48,12 @@ def outline_of(prompt: Prompt) -> Outline:
 class CacheAccount:
     """Made before the request starts, off the engine's thread, where the comparing is done."""
 
-    def __init__(self, history: History | None, scope: bytes, prompt: Prompt, ends: list[int]) -> None:
-        """`ends` has the token at which each message ends."""
+    def __init__(self, history: History | None, scope: bytes, prompt: Prompt, spans: list[range]) -> None:
+        """`spans` has the tokens of each message."""
         self._history, self._scope, self._outline = history, scope, outline_of(prompt)
         self._arrived, self._reply = time.monotonic(), Parts()
         self._tokens: list[int] = []
-        self._ends = ends
+        self._ends = [span.stop for span in spans]
         if history:
             self._forecast = history.forecast(scope, self._outline)
 
