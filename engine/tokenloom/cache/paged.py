@@ -113,12 +113,11 @@ class PagedCache:
 
     def prepare_page(self) -> bool:
         """For idle moments: spares the next prompt a fresh page's faults. False if enough are ready."""
-        memory = self.full.group.memory
-        ready = min(READY_BYTES // memory.page_bytes, len(self.pool.free))
+        ready = min(self._ready_pages(), len(self.pool.free))
         next_up = self.pool.free[-1 : -ready - 1 : -1]
         fresh = (page for page in next_up if page > self._touched and not self.pool.generations[page])
         if (page := next(fresh, None)) is not None:
-            memory.touch_page(page)
+            self.full.group.memory.touch_page(page)
             self._touched = page
         return page is not None
 
@@ -173,6 +172,9 @@ class PagedCache:
     def _forget(self, scope: bytes) -> None:
         for block in self.full.of_scope(scope):
             self.full.discard(block)
+
+    def _ready_pages(self) -> int:
+        return READY_BYTES // self.full.group.memory.page_bytes
 
     def _first_keys(self, scope: bytes) -> list[bytes]:
         return [block_key(self._fingerprint + scope, ())]

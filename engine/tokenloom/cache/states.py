@@ -23,6 +23,7 @@ RUNNING_STATES = 2  # a running sequence has the one that it reads and the one t
 PRESSING_GUESSES = (
     4  # so many of a sequence's guesses may evict spare snapshots. The rest take only free pages
 )
+READY_STATES = 8  # about what one turn of a conversation writes
 DISK_SHARE = 0.25  # of the disk cache, that one text's states may take
 
 
@@ -126,6 +127,9 @@ class StateCache(ResumingCache):
 
     def _empty_table(self, scope: bytes) -> ResumingTable:
         return StateTable(scope, self._first_keys(scope), pages_of=self.pool.pages_of)
+
+    def _ready_pages(self) -> int:
+        return super()._ready_pages() + READY_STATES * self._states.pages
 
     def _pages_for(self, length: int) -> int:
         return self._blocks_for(length) + RUNNING_STATES * self._states.pages

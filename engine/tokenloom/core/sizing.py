@@ -5,7 +5,6 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
 
-from tokenloom.cache.resuming import INTERVAL
 from tokenloom.cache.states import RUNNING_STATES
 from tokenloom.cache.windows import most_window_blocks
 from tokenloom.errors import LoadError
@@ -17,6 +16,7 @@ from tokenloom_weights.spec import ModelSpec
 # On the CPU the pool shares memory with everything else that the user runs.
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536  # or two full contexts, if that is more
+CPU_SNAPSHOTS = 46  # states that have room beside those tokens and one running sequence
 LEAST_SNAPSHOTS = 3  # states that have room beside a whole context: its system prompt and its latest turn
 MOST_OUTPUTS = 256  # rows of logits in one step
 # Tokens in a step, and the rows that an expert should get of a step on average. It sees only its own tokens.
@@ -79,9 +79,7 @@ def choose_sizes(
     elif cuda:
         pages = spare // page_bytes
     else:
-        wanted = pages_for_text(
-            layout, max(CPU_POOL_TOKENS, 2 * context), step_tokens, CPU_POOL_TOKENS // INTERVAL
-        )
+        wanted = pages_for_text(layout, max(CPU_POOL_TOKENS, 2 * context), step_tokens, CPU_SNAPSHOTS)
         pages = min(wanted, int(spare * CPU_POOL_SHARE) // page_bytes)
 
     # Any one request fits the pool alone, so a request that is accepted can always finish.
