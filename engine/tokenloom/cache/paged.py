@@ -9,6 +9,7 @@ import time
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
 
 from tokenloom.cache.blocks import BlockTable, KVBlocks
 from tokenloom.cache.disk import DiskTier, Filed
@@ -19,6 +20,8 @@ from tokenloom.request import Request
 
 READY_BYTES = 96 << 20
 
+Table = TypeVar("Table", bound=BlockTable)  # the caches that add to this one have more in their tables
+
 
 @dataclass(frozen=True, slots=True)
 class Match:
@@ -28,7 +31,7 @@ class Match:
     partial: int | None = None  # the block that holds the rest
 
 
-class PagedCache:
+class PagedCache(Generic[Table]):
     def __init__(
         self,
         group: Group,
@@ -44,10 +47,10 @@ class PagedCache:
         self.full = KVBlocks(group, self.pool, block_size, disk)  # of the layers that keep every token
         self._fingerprint, self._touched = fingerprint, -1
 
-    def new_table(self, request: Request) -> BlockTable:
-        return BlockTable(request.scope, self._first_keys(request.scope))
+    def new_table(self, request: Request) -> Table:
+        return cast(Table, BlockTable(request.scope, self._first_keys(request.scope)))
 
-    def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
+    def match(self, table: Table, tokens: list[int], usable: int) -> Match:
         """The longest cached start of the first `usable` tokens."""
         size, index = self.block_size, self.full.index
         shared: list[int] = []
@@ -64,7 +67,7 @@ class PagedCache:
         in_use = sum(self.pool.holders[block] > 0 for block in match.shared)
         return self._pages_for(length) - in_use <= self.pool.available
 
-    def admit(self, table: BlockTable, match: Match, tokens: list[int], usable: int) -> int:
+    def admit(self, table: Table, match: Match, tokens: list[int], usable: int) -> int:
         """Fills an empty table for `tokens`, which must fit, and says how many needn't be computed."""
         self.pool.clock += 1
         for block in match.shared:
@@ -77,20 +80,20 @@ class PagedCache:
         table.found = self._load(table, tokens, match.found, usable) if self.disk else match.found
         return table.found
 
-    def grow(self, table: BlockTable, length: int) -> bool:
+    def grow(self, table: Table, length: int) -> bool:
         """Makes room for the next step of a sequence with `length` tokens, or says False."""
         return self._add_blocks(table, length)
 
-    def reserve(self, table: BlockTable, length: int, guesses: int) -> int:
+    def reserve(self, table: Table, length: int, guesses: int) -> int:
         """Makes room for guesses after `length` tokens, and says how many fit."""
         self.grow(table, length + guesses)
         return min(guesses, table.room - length)
 
-    def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
+    def publish(self, table: Table, tokens: list[int], computed: int) -> None:
         if self.reuse and not table.private:
             self.full.publish(table, tokens, computed)
 
-    def release(self, table: BlockTable, tokens: list[int]) -> None:
+    def release(self, table: Table, tokens: list[int]) -> None:
         if self.disk:
             self.disk.keep(self._filed(table, tokens))
         for block in reversed(table.blocks):
@@ -99,13 +102,13 @@ class PagedCache:
 
     # Blocks that keep every token serve a prompt wherever it departs, so these three have nothing to do here.
 
-    def prepare(self, table: BlockTable, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+    def prepare(self, table: Table, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
         """The next step will compute a sequence's tokens up to `stop`. Its scope has these `waiting`."""
 
-    def advance(self, table: BlockTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
+    def advance(self, table: Table, tokens: list[int], chunk: Chunk, computed: int) -> None:
         """The chunk has run, and so many of the sequence's tokens now count as computed."""
 
-    def handover(self, twin: BlockTable, tokens: list[int], wanted: list[int], end: int) -> int:
+    def handover(self, twin: Table, tokens: list[int], wanted: list[int], end: int) -> int:
         """How many of its `tokens` a twin must compute, for the cache to serve `wanted` up to `end`."""
         return end
 
@@ -138,7 +141,7 @@ class PagedCache:
         if self.disk:
             self.disk.close()
 
-    def _add_blocks(self, table: BlockTable, length: int) -> bool:
+    def _add_blocks(self, table: Table, length: int) -> bool:
         missing = self._blocks_for(length) - len(table.blocks)
         if missing > self.pool.available:
             return False
@@ -152,7 +155,7 @@ class PagedCache:
         while len(self.pool.free) < pages:
             self.full.discard(next(iter(self.full.idle)))
 
-    def _load(self, table: BlockTable, tokens: list[int], known: int, usable: int) -> int:
+    def _load(self, table: Table, tokens: list[int], known: int, usable: int) -> int:
         size = self.block_size
         for index in range(known // size, self._blocks_for(usable)):
             start, parent = index * size, self.full.key(table, tokens, index)
@@ -162,7 +165,7 @@ class PagedCache:
                 break
         return known
 
-    def _filed(self, table: BlockTable, tokens: list[int]) -> list[Filed]:
+    def _filed(self, table: Table, tokens: list[int]) -> list[Filed]:
         """What the disk is to keep of a text. What it can best spare comes last."""
         return self.full.filed(table.blocks)
 

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenloom.cache.blocks import BlockTable
 from tokenloom.cache.paged import Match, PagedCache
@@ -56,37 +56,38 @@ class ResumingTable(BlockTable):
         return point
 
 
-class ResumingCache(PagedCache, ABC):
-    """Its methods take only the tables that its `new_table` has made."""
+Table = TypeVar("Table", bound=ResumingTable)
 
+
+class ResumingCache(PagedCache[Table], ABC):
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings)
         self.snapshots = Snapshots(self.block_size)
 
     @abstractmethod
-    def _empty_table(self, scope: bytes) -> ResumingTable: ...
+    def _empty_table(self, scope: bytes) -> Table: ...
 
     @abstractmethod
-    def _resumable(self, table: Any, tokens: list[int], limit: int) -> int:
+    def _resumable(self, table: Table, tokens: list[int], limit: int) -> int:
         """The furthest position within `limit` from which the pool lets the other layers go on."""
 
     @abstractmethod
-    def _hold(self, table: Any, tokens: list[int], position: int) -> None:
+    def _hold(self, table: Table, tokens: list[int], position: int) -> None:
         """Keeps what that takes from being evicted until `_resume`."""
 
     @abstractmethod
-    def _resume(self, table: Any, tokens: list[int]) -> int:
+    def _resume(self, table: Table, tokens: list[int]) -> int:
         """Fills the table to go on from as near to `table.found` as pool and disk allow, and says where."""
 
     @abstractmethod
-    def _blocks_at_end(self, table: Any, tokens: list[int]) -> list[int]:
+    def _blocks_at_end(self, table: Table, tokens: list[int]) -> list[int]:
         """What a snapshot at `table.position` holds."""
 
     @abstractmethod
     def _discard(self, block: int) -> None:
         """No sequence holds it, and no snapshot needs it any more."""
 
-    def new_table(self, request: Request) -> BlockTable:
+    def new_table(self, request: Request) -> Table:
         table = self._empty_table(request.scope)
         table.prompt_length, table.markup = len(request.prompt), request.markup
         table.points |= request.landmarks
@@ -94,20 +95,20 @@ class ResumingCache(PagedCache, ABC):
         table.points.setdefault(end, "edge" if table.point_near(end) else "latest")
         return table
 
-    def match(self, table: BlockTable, tokens: list[int], usable: int) -> Match:
+    def match(self, table: Table, tokens: list[int], usable: int) -> Match:
         match = super().match(table, tokens, usable)
         return replace(match, tokens=self._resumable(table, tokens, match.found))
 
-    def handover(self, twin: Any, tokens: list[int], wanted: list[int], end: int) -> int:
+    def handover(self, twin: Table, tokens: list[int], wanted: list[int], end: int) -> int:
         point = twin.want(min(shared_length(tokens, wanted), len(tokens) - 1))
         return point if point >= end else 0
 
-    def prepare(self, table: Any, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+    def prepare(self, table: Table, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
         for other in islice(waiting, FORESEEN):
             if NEAR < (shared := min(shared_length(tokens, other), len(other) - 1)) <= stop:
                 table.want(shared)
 
-    def admit(self, table: Any, match: Match, tokens: list[int], usable: int) -> int:
+    def admit(self, table: Table, match: Match, tokens: list[int], usable: int) -> int:
         """The blocks between the snapshot and `match.found` are shared, and are rewritten as they are."""
         self._pass_through(table, tokens, match.tokens)
         self._hold(table, tokens, match.tokens)
@@ -119,7 +120,7 @@ class ResumingCache(PagedCache, ABC):
         self.grow(table, len(tokens))
         return table.position
 
-    def release(self, table: Any, tokens: list[int]) -> None:
+    def release(self, table: Table, tokens: list[int]) -> None:
         if self._leaves_snapshots(table) and table.position:
             if behind := self._settle_trailing(table, table.position - TRAILING):
                 behind.mark("reply", table.ending)
@@ -133,14 +134,14 @@ class ResumingCache(PagedCache, ABC):
         super().release(table, tokens)
         table.position, table.last, table.trailing = 0, None, []
 
-    def _leaves_snapshots(self, table: BlockTable) -> bool:
+    def _leaves_snapshots(self, table: Table) -> bool:
         return self.reuse and not table.private
 
-    def _trail(self, table: BlockTable, tokens: list[int], limit: int) -> list[Snapshot]:
+    def _trail(self, table: Table, tokens: list[int], limit: int) -> list[Snapshot]:
         self.full.key(table, tokens, limit // self.block_size)
         return list(self.snapshots.along(table.keys, tokens, limit))
 
-    def _pass_through(self, table: ResumingTable, tokens: list[int], limit: int) -> None:
+    def _pass_through(self, table: Table, tokens: list[int], limit: int) -> None:
         """Counts the snapshots in a sequence's first tokens as used, and as being what it takes them for."""
         trail, table.ending = self._trail(table, tokens, limit), []
         former = {each for snapshot in trail for each in snapshot.overtaken()}
@@ -154,7 +155,7 @@ class ResumingCache(PagedCache, ABC):
         """They ended a conversation that has gone on another way."""
 
     def _take_snapshots(
-        self, table: ResumingTable, tokens: list[int], computed: int, blocks_at: Callable[[int], list[int]]
+        self, table: Table, tokens: list[int], computed: int, blocks_at: Callable[[int], list[int]]
     ) -> None:
         """At the points that a step has passed, wherever there are blocks for one."""
         if not self._leaves_snapshots(table):
@@ -170,7 +171,7 @@ class ResumingCache(PagedCache, ABC):
             if tokens[at] in table.markup:
                 self._settle_trailing(table, at - 2)  # the space before markup is often changed too
 
-    def _settle_trailing(self, table: ResumingTable, limit: int) -> Snapshot | None:
+    def _settle_trailing(self, table: Table, limit: int) -> Snapshot | None:
         """Lets the last trailing snapshot within `limit` stay."""
         snapshot = next((each for each in reversed(table.trailing) if each.position <= limit), None)
         if snapshot and snapshot.kind == "trailing":
@@ -182,7 +183,7 @@ class ResumingCache(PagedCache, ABC):
             self._drop(snapshot)
 
     def _take_snapshot(
-        self, table: ResumingTable, tokens: list[int], position: int, kind: Kind, blocks: list[int]
+        self, table: Table, tokens: list[int], position: int, kind: Kind, blocks: list[int]
     ) -> Snapshot:
         index = (position - 1) // self.block_size
         parent, tail = self.full.key(table, tokens, index), tuple(tokens[index * self.block_size : position])

@@ -6,25 +6,20 @@ now. So a wrong guess or a failed step has nothing to undo, and to take a snapsh
 nothing.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
-from tokenloom.cache.blocks import BlockTable
 from tokenloom.cache.disk import Filed
 from tokenloom.cache.pool import Group, Pages
-from tokenloom.cache.prefix import Entry, tagged
 from tokenloom.cache.resuming import ResumingCache, ResumingTable
 from tokenloom.cache.snapshots import SPARE_GRACE, Snapshot, grace
+from tokenloom.cache.state_files import StateFiles
 from tokenloom.plan import Chunk
 
 RUNNING_STATES = 2  # a running sequence has the one that it reads and the one that it writes
-PRESSING_GUESSES = (
-    4  # so many of a sequence's guesses may evict spare snapshots. The rest take only free pages
-)
+PRESSING_GUESSES = 4  # of a sequence, may evict spare snapshots. Further guesses take only free pages
 READY_STATES = 8  # about what one turn of a conversation writes
-DISK_SHARE = 0.25  # of the disk cache, that one text's states may take
 
 
 @dataclass(slots=True, kw_only=True)
@@ -49,18 +44,13 @@ class StateTable(ResumingTable):
         )
 
 
-def listed(tail: Iterable[int]) -> tuple[int, ...]:
-    """A state's tokens as its file lists them. Led by their count, they are never the start of another's."""
-    tokens = tuple(tail)
-    return len(tokens), *tokens
-
-
-class StateCache(ResumingCache):
+class StateCache(ResumingCache[StateTable]):
     def __init__(self, states: Group, *settings: Any) -> None:
         super().__init__(*settings)
         self._states = states
+        self._files = StateFiles(self.disk, states, self.pool, self.block_size) if self.disk else None
 
-    def grow(self, table: Any, length: int) -> bool:
+    def grow(self, table: StateTable, length: int) -> bool:
         # A state that others hold too stays with them, so it won't make room for the one after next.
         has_own = table.state is not None and self.pool.holders[table.state] == 1
         missing = 0 if table.next_states else RUNNING_STATES - has_own
@@ -70,14 +60,14 @@ class StateCache(ResumingCache):
         table.next_states += [self._take_state() for _ in range(missing)]
         return self._add_blocks(table, length)
 
-    def reserve(self, table: Any, length: int, guesses: int) -> int:
+    def reserve(self, table: StateTable, length: int, guesses: int) -> int:
         for guess in range(len(table.next_states), super().reserve(table, length, guesses) + 1):
             if not self._has_room(self.pool.clock + SPARE_GRACE if guess <= PRESSING_GUESSES else 0):
                 break
             table.next_states.append(self._take_state())
         return min(guesses, table.room - length, len(table.next_states) - 1)
 
-    def prepare(self, table: Any, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
+    def prepare(self, table: StateTable, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
         super().prepare(table, tokens, stop, waiting)
         if not self._leaves_snapshots(table):
             return
@@ -89,13 +79,13 @@ class StateCache(ResumingCache):
             if self._has_room(ranks[position]):
                 table.planned[position] = self._take_state()
 
-    def advance(self, table: Any, tokens: list[int], chunk: Chunk, computed: int) -> None:
+    def advance(self, table: StateTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
         written = {position: pages[0] for position, pages in chunk.states_after}
         self._take_snapshots(table, tokens, computed, lambda at: [written[at]] if at in written else [])
         self._switch(table, written[computed])
         table.position, table.room = computed, 0
 
-    def release(self, table: Any, tokens: list[int]) -> None:
+    def release(self, table: StateTable, tokens: list[int]) -> None:
         super().release(table, tokens)
         self._switch(table, None)
 
@@ -125,7 +115,7 @@ class StateCache(ResumingCache):
         self._free_up(self._states.pages)
         return self.pool.take(self._states.pages)
 
-    def _empty_table(self, scope: bytes) -> ResumingTable:
+    def _empty_table(self, scope: bytes) -> StateTable:
         return StateTable(scope, self._first_keys(scope), pages_of=self.pool.pages_of)
 
     def _ready_pages(self) -> int:
@@ -134,7 +124,7 @@ class StateCache(ResumingCache):
     def _pages_for(self, length: int) -> int:
         return self._blocks_for(length) + RUNNING_STATES * self._states.pages
 
-    def _resumable(self, table: BlockTable, tokens: list[int], limit: int) -> int:
+    def _resumable(self, table: StateTable, tokens: list[int], limit: int) -> int:
         return max((snapshot.position for snapshot in self._trail(table, tokens, limit)), default=0)
 
     def _hold(self, table: StateTable, tokens: list[int], position: int) -> None:
@@ -144,13 +134,11 @@ class StateCache(ResumingCache):
     def _resume(self, table: StateTable, tokens: list[int]) -> int:
         in_pool = self._resumable(table, tokens, table.found)
         self._hold(table, tokens, in_pool)
-        for position, parent, tail in self._on_disk(table, tokens, in_pool, table.found):
+        if not self._files:
+            return in_pool
+        for position, listing in self._files.along(table.keys, tokens, in_pool, table.found):
             state = self._take_state()
-            assert self.disk
-            loaded = self.disk.load(
-                parent, tail, len(tail) - 1, self.pool.pages_of(state), self._states.memory
-            )
-            if loaded:
+            if loaded := self._files.load(listing, state):
                 self._switch(table, state)
                 if self._leaves_snapshots(table):
                     self._take_snapshot(table, tokens, position, "edge", [state])
@@ -158,19 +146,6 @@ class StateCache(ResumingCache):
             if loaded:
                 return position
         return in_pool
-
-    def _on_disk(
-        self, table: BlockTable, tokens: list[int], after: int, limit: int
-    ) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
-        """The files of the states between `after` and `limit`, furthest first."""
-        size = self.block_size
-        for index in reversed(range(after // size, self._blocks_for(limit))) if self.disk else ():
-            parent, start = tagged(self.full.key(table, tokens, index), self._states.tag), index * size
-            assert self.disk
-            if self.disk.has_any(parent):
-                for position in range(min(start + size, limit), max(start, after), -1):
-                    if self.disk.has(parent, tail := listed(tokens[start:position])) == len(tail):
-                        yield position, parent, tail
 
     def _blocks_at_end(self, table: StateTable, tokens: list[int]) -> list[int]:
         assert table.state is not None
@@ -182,33 +157,14 @@ class StateCache(ResumingCache):
         self.pool.give_back(block)
 
     def _left_behind(self, snapshots: set[Snapshot]) -> None:
-        for snapshot in snapshots if self.disk else ():
-            assert self.disk
-            self.disk.review(tagged(snapshot.parent, self._states.tag), listed(snapshot.tail), keep=False)
+        if self._files:
+            for snapshot in snapshots:
+                self._files.remove(snapshot)
 
-    def _filed(self, table: Any, tokens: list[int]) -> list[Filed]:
-        """The text's best states, of those in the pool and those on disk. Its other files are removed."""
-        assert self.disk
-        memory, _, tag, _ = self._states
-        limit = table.position if self._leaves_snapshots(table) else 0
-        in_pool = {snapshot.position: snapshot for snapshot in self._trail(table, tokens, limit)}
-        on_disk = {
-            position: (parent, tail) for position, parent, tail in self._on_disk(table, tokens, 0, limit)
-        }
-        graces = {
-            position: grace(
-                in_pool[position].kind if position in in_pool else table.points.get(position, "edge"),
-                position - before,
-            )
-            for before, position in pairwise([0, *sorted({*in_pool, *on_disk})])
-        }
-        most = max(int(DISK_SHARE * self.disk.limit) // memory.block_bytes, 2)
-        best = sorted(graces, key=lambda position: (graces[position], position), reverse=True)[:most]
-        for position, (parent, tail) in on_disk.items():
-            self.disk.review(parent, tail, keep=position in best)
-        entries = [
-            Entry(listed(each.tail), each.blocks[0], tagged(each.parent, tag), None, each.scope)
-            for each in (in_pool[position] for position in best if position in in_pool)
-        ]
-        states = [Filed(entry, self.pool.pages_of(entry.block), memory) for entry in entries]
-        return super()._filed(table, tokens) + states
+    def _filed(self, table: StateTable, tokens: list[int]) -> list[Filed]:
+        blocks = super()._filed(table, tokens)
+        if not (self._files and self._leaves_snapshots(table)):
+            return blocks
+        trail = self._trail(table, tokens, table.position)
+        on_disk = dict(self._files.along(table.keys, tokens, 0, table.position))
+        return blocks + self._files.choose(trail, on_disk, table.points)

@@ -67,13 +67,13 @@ class WindowBlocks(KVBlocks):
         super()._supersede(block, better)
 
 
-class WindowCache(ResumingCache):
+class WindowCache(ResumingCache[WindowTable]):
     def __init__(self, group: Group, window: int, step_tokens: int, *settings: Any) -> None:
         super().__init__(*settings)
         self.windowed = WindowBlocks(self.snapshots, group, self.pool, self.block_size, self.disk)
         self._window, self._step_tokens, self._pages = window, step_tokens, group.pages
 
-    def grow(self, table: Any, length: int) -> bool:
+    def grow(self, table: WindowTable, length: int) -> bool:
         own, reach = table.window.blocks, min(length, table.position + self._step_tokens)
         blocks = max(self._blocks_for(length) - len(table.blocks), 0)
         missing = max(self._blocks_for(reach) - len(own), 0)
@@ -85,12 +85,12 @@ class WindowCache(ResumingCache):
         table.room = min(table.room, len(own) * self.block_size)
         return True
 
-    def publish(self, table: Any, tokens: list[int], computed: int) -> None:
+    def publish(self, table: WindowTable, tokens: list[int], computed: int) -> None:
         super().publish(table, tokens, computed)
         if self._leaves_snapshots(table):
             self.windowed.publish(table.window, tokens, computed)
 
-    def advance(self, table: Any, tokens: list[int], chunk: Chunk, computed: int) -> None:
+    def advance(self, table: WindowTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
         behind = self._indexes(computed).start
         if behind > table.behind or any(table.points_up_to(computed)):
             self.publish(table, tokens, computed)
@@ -98,7 +98,7 @@ class WindowCache(ResumingCache):
         self._give_up(table, behind)
         table.position = computed
 
-    def release(self, table: Any, tokens: list[int]) -> None:
+    def release(self, table: WindowTable, tokens: list[int]) -> None:
         super().release(table, tokens)
         self._empty_window(table)
 
@@ -112,7 +112,7 @@ class WindowCache(ResumingCache):
     def _wanted(self, tokens: list[int], index: int, position: int) -> list[int]:
         return tokens[index * self.block_size : min((index + 1) * self.block_size, position)]
 
-    def _closest(self, table: BlockTable, tokens: list[int], index: int, position: int) -> tuple[int, int]:
+    def _closest(self, table: WindowTable, tokens: list[int], index: int, position: int) -> tuple[int, int]:
         """How many of the tokens before `position` the pool has in the block at `index`, and where."""
         parent = self.full.key(table, tokens, index)
         return self.windowed.index.closest(parent, self._wanted(tokens, index, position))
@@ -126,7 +126,7 @@ class WindowCache(ResumingCache):
         self._give_up(table, len(table.window.blocks))
         table.window, table.behind = BlockTable(table.scope, table.keys), 0
 
-    def _empty_table(self, scope: bytes) -> ResumingTable:
+    def _empty_table(self, scope: bytes) -> WindowTable:
         keys = self._first_keys(scope)
         return WindowTable(scope, keys, pages_of=self.pool.pages_of, window=BlockTable(scope, keys))
 
@@ -134,7 +134,7 @@ class WindowCache(ResumingCache):
         in_window = most_window_blocks(length, self._window, self._step_tokens, self.block_size)
         return self._blocks_for(length) + in_window * self._pages
 
-    def _resumable(self, table: BlockTable, tokens: list[int], limit: int, with_disk: bool = False) -> int:
+    def _resumable(self, table: WindowTable, tokens: list[int], limit: int, with_disk: bool = False) -> int:
         """Walks back from `limit`, and starts a new window wherever a block falls short."""
         position = limit
         for index in reversed(range(self._blocks_for(limit))):
@@ -200,7 +200,7 @@ class WindowCache(ResumingCache):
             self.windowed.discard(next(iter(self.windowed.idle)))
         super()._free_up(pages, rank)
 
-    def _filed(self, table: Any, tokens: list[int]) -> list[Filed]:
+    def _filed(self, table: WindowTable, tokens: list[int]) -> list[Filed]:
         """All of the text's blocks that are still in the pool. The last window matters most."""
         indexes = range(self._blocks_for(table.position) if self._leaves_snapshots(table) else 0)
         in_pool = (self._closest(table, tokens, index, table.position) for index in reversed(indexes))
