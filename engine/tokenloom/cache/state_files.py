@@ -13,7 +13,7 @@ DISK_SHARE = 0.25  # of the disk cache, that the states along one text may take
 
 
 class Listing(NamedTuple):
-    """What the disk tier knows a state by. Led by their count, its tokens are never the start of another's."""
+    """What the disk tier knows a state by. With their count in front, its tokens never begin another's."""
 
     parent: bytes
     tokens: tuple[int, ...]
