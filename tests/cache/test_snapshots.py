@@ -184,3 +184,12 @@ def test_a_long_conversation_leaves_room_on_disk_for_another(kind, tmp_path):
     turns = [ask([*TEXT[: edge + 2], 0], landmarks={edge: "latest"}) for edge in range(8, 800, 8)]
     cached(ask(OTHER[:100]), *turns)
     assert cached(ask(OTHER[:100]), ask(TEXT[:800]))[0] == 99
+
+
+def test_small_snapshots_of_a_new_text_outlast_the_blocks_of_older_ones(kind, monkeypatch):
+    monkeypatch.setattr(resuming, "INTERVAL", 256)
+    loop = loop_with_room(kind, 2000, 0)
+    for number in range(12):
+        loop.finish(ask([number, *OTHER[:200]]))
+    loop.finish(ask(TEXT))
+    assert {256, 512, 768} <= set(points(loop))

@@ -62,7 +62,10 @@ Table = TypeVar("Table", bound=ResumingTable)
 class ResumingCache(PagedCache[Table], ABC):
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings)
-        self.snapshots = Snapshots(self.block_size)
+        self.snapshots = Snapshots(self.block_size, self._snapshot_pages())
+
+    @abstractmethod
+    def _snapshot_pages(self) -> int: ...
 
     @abstractmethod
     def _empty_table(self, scope: bytes) -> Table: ...
@@ -200,7 +203,7 @@ class ResumingCache(PagedCache[Table], ABC):
         """Evicts the lowest in rank until so many pages are free, but nothing that has `rank` or more."""
         while len(self.pool.free) < pages:
             weakest, oldest = self.snapshots.weakest(self._frees_pages), next(iter(self.full.idle), None)
-            snapshot_rank = weakest.rank if weakest else math.inf
+            snapshot_rank = self.snapshots.rank_of(weakest) if weakest else math.inf
             if oldest is not None and self.full.idle[oldest].clock + BLOCK_GRACE < min(snapshot_rank, rank):
                 self._evict_block(oldest)
             elif weakest and snapshot_rank < rank:

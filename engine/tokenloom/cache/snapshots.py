@@ -26,6 +26,7 @@ GRACE: dict[Kind, float] = {"setup": 26, "latest": 24, "fork": 23, "reply": 20, 
 # A text's blocks leave just after the snapshots at its end, last first. The "setup" leaves with its block.
 BLOCK_GRACE = 25
 SPARE_GRACE = 10  # no other snapshot has more
+LONG_GAP = 2048  # tokens. The kinds in GRACE count as having such a gap, and no other as having more
 LIKELIHOOD: dict[Kind, float] = {"edge": 4, "interval": 1}  # of a prompt departing in the gap that one closes
 
 
@@ -48,10 +49,11 @@ class Snapshot:
     kept: bool = True
 
     @property
-    def rank(self) -> float:
+    def gap(self) -> int:
+        """How many tokens it spares a prompt, beside the snapshot before it."""
         while self.previous and not self.previous.kept:
             self.previous = self.previous.previous
-        return self.clock + grace(self.kind, self.position - (self.previous.position if self.previous else 0))
+        return self.position - (self.previous.position if self.previous else 0)
 
     def mark(self, kind: Kind, ending: "list[Snapshot]") -> None:
         """It keeps the kind that it has, if that lasts longer."""
@@ -72,8 +74,9 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, block_size: int) -> None:
-        self._size = block_size
+    def __init__(self, block_size: int, pages: int) -> None:
+        """`pages` is about what one of them takes."""
+        self._size, self._pages = block_size, pages
         self._by_use: OrderedDict[Snapshot, None] = OrderedDict()  # least recently used first
         self._by_text: dict[bytes, dict[tuple[int, ...], Snapshot]] = {}  # by parent, and then by tail
         self._by_block: dict[int, list[Snapshot]] = {}
@@ -86,6 +89,14 @@ class Snapshots:
 
     def __len__(self) -> int:
         return len(self._by_use)
+
+    def rank(self, kind: Kind, gap: int, clock: int) -> float:
+        """One that is small beside the blocks of its gap frees little, so it stays nearly as long."""
+        blocks = (LONG_GAP if kind in GRACE else min(gap, LONG_GAP)) / self._size
+        return clock + BLOCK_GRACE - (BLOCK_GRACE - grace(kind, gap)) * min(self._pages / blocks, 1)
+
+    def rank_of(self, snapshot: Snapshot) -> float:
+        return self.rank(snapshot.kind, snapshot.gap, snapshot.clock)
 
     def need(self, block: int) -> bool:
         return block in self._by_block
@@ -102,7 +113,7 @@ class Snapshots:
             rank, _, snapshot = heap[0]
             if not snapshot.kept:
                 heapq.heappop(heap)
-            elif snapshot.rank > rank:
+            elif self.rank_of(snapshot) > rank:
                 heapq.heapreplace(heap, self._ranked(snapshot))
             elif can_go(snapshot):
                 weakest = snapshot
@@ -162,4 +173,4 @@ class Snapshots:
                 self._heap = None
 
     def _ranked(self, snapshot: Snapshot) -> tuple[float, int, Snapshot]:
-        return snapshot.rank, next(self._serials), snapshot
+        return self.rank_of(snapshot), next(self._serials), snapshot

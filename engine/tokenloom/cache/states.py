@@ -13,7 +13,7 @@ from typing import Any
 from tokenloom.cache.disk import Filed
 from tokenloom.cache.pool import Group, Pages
 from tokenloom.cache.resuming import ResumingCache, ResumingTable
-from tokenloom.cache.snapshots import SPARE_GRACE, Snapshot, grace
+from tokenloom.cache.snapshots import Snapshot
 from tokenloom.cache.state_files import StateFiles
 from tokenloom.plan import Chunk
 
@@ -46,8 +46,8 @@ class StateTable(ResumingTable):
 
 class StateCache(ResumingCache[StateTable]):
     def __init__(self, states: Group, *settings: Any) -> None:
-        super().__init__(*settings)
         self._states = states
+        super().__init__(*settings)
         self._files = StateFiles(self.disk, states, self.pool, self.block_size) if self.disk else None
 
     def grow(self, table: StateTable, length: int) -> bool:
@@ -61,8 +61,9 @@ class StateCache(ResumingCache[StateTable]):
         return self._add_blocks(table, length)
 
     def reserve(self, table: StateTable, length: int, guesses: int) -> int:
+        above_spares = self.snapshots.rank("recent", 1, self.pool.clock)
         for guess in range(len(table.next_states), super().reserve(table, length, guesses) + 1):
-            if not self._has_room(self.pool.clock + SPARE_GRACE if guess <= PRESSING_GUESSES else 0):
+            if not self._has_room(above_spares if guess <= PRESSING_GUESSES else 0):
                 break
             table.next_states.append(self._take_state())
         return min(guesses, table.room - length, len(table.next_states) - 1)
@@ -74,7 +75,8 @@ class StateCache(ResumingCache[StateTable]):
         ranks, previous = {}, table.last.position if table.last and table.last.kept else 0
         for position, kind in table.points_up_to(stop - 1):  # the state at `stop` is written anyway
             if kind != "trailing":
-                ranks[position], previous = self.pool.clock + grace(kind, position - previous), position
+                ranks[position] = self.snapshots.rank(kind, position - previous, self.pool.clock)
+                previous = position
         for position in sorted(ranks, key=ranks.__getitem__, reverse=True):
             if self._has_room(ranks[position]):
                 table.planned[position] = self._take_state()
@@ -117,6 +119,9 @@ class StateCache(ResumingCache[StateTable]):
 
     def _empty_table(self, scope: bytes) -> StateTable:
         return StateTable(scope, self._first_keys(scope), pages_of=self.pool.pages_of)
+
+    def _snapshot_pages(self) -> int:
+        return self._states.pages
 
     def _ready_pages(self) -> int:
         return super()._ready_pages() + READY_STATES * self._states.pages

@@ -69,9 +69,9 @@ class WindowBlocks(KVBlocks):
 
 class WindowCache(ResumingCache[WindowTable]):
     def __init__(self, group: Group, window: int, step_tokens: int, *settings: Any) -> None:
+        self._window, self._step_tokens, self._pages = window, step_tokens, group.pages
         super().__init__(*settings)
         self.windowed = WindowBlocks(self.snapshots, group, self.pool, self.block_size, self.disk)
-        self._window, self._step_tokens, self._pages = window, step_tokens, group.pages
 
     def grow(self, table: WindowTable, length: int) -> bool:
         own, reach = table.window.blocks, min(length, table.position + self._step_tokens)
@@ -129,6 +129,9 @@ class WindowCache(ResumingCache[WindowTable]):
     def _empty_table(self, scope: bytes) -> WindowTable:
         keys = self._first_keys(scope)
         return WindowTable(scope, keys, pages_of=self.pool.pages_of, window=BlockTable(scope, keys))
+
+    def _snapshot_pages(self) -> int:
+        return (self._blocks_for(self._window) + 1) * self._pages
 
     def _pages_for(self, length: int) -> int:
         in_window = most_window_blocks(length, self._window, self._step_tokens, self.block_size)
