@@ -76,7 +76,7 @@ class PagedCache(Generic[Table]):
         table.published = len(match.shared) * self.block_size
         self._add_blocks(table, len(tokens))
         if match.partial is not None:  # that may have evicted it, but nothing has overwritten it
-            self.full.group.memory.copy_block([match.partial], [table.blocks[len(match.shared)]])
+            self.full.copy(match.partial, table.blocks[len(match.shared)])
         table.found = self._load(table, tokens, match.found, usable) if self.disk else match.found
         return table.found
 
@@ -90,7 +90,7 @@ class PagedCache(Generic[Table]):
         return min(guesses, table.room - length)
 
     def publish(self, table: Table, tokens: list[int], computed: int) -> None:
-        if self.reuse and not table.private:
+        if self._may_keep(table):
             self.full.publish(table, tokens, computed)
 
     def release(self, table: Table, tokens: list[int]) -> None:
@@ -140,6 +140,10 @@ class PagedCache(Generic[Table]):
     def close(self) -> None:
         if self.disk:
             self.disk.close()
+
+    def _may_keep(self, table: Table) -> bool:
+        """Whether what this sequence computes may enter the cache."""
+        return self.reuse and not table.private
 
     def _add_blocks(self, table: Table, length: int) -> bool:
         missing = self._blocks_for(length) - len(table.blocks)

@@ -43,9 +43,7 @@ class Group(NamedTuple):
     memory: BlockMemory
     pages: int = 1  # in one block
     tag: bytes = b""  # sets its files apart from those of the model's other group
-    within_whole: BlockMemory | None = (
-        None  # reads its share of a file that has no tag, and all of the layers
-    )
+    within_whole: BlockMemory | None = None  # reads its share of an untagged file, which has all layers
 
 
 class BlockPool:

@@ -124,7 +124,7 @@ class ResumingCache(PagedCache[Table], ABC):
         return table.position
 
     def release(self, table: Table, tokens: list[int]) -> None:
-        if self._leaves_snapshots(table) and table.position:
+        if self._may_keep(table) and table.position:
             if behind := self._settle_trailing(table, table.position - TRAILING):
                 behind.mark("reply", table.ending)
             for snapshot in table.trailing:
@@ -137,9 +137,6 @@ class ResumingCache(PagedCache[Table], ABC):
         super().release(table, tokens)
         table.position, table.last, table.trailing = 0, None, []
 
-    def _leaves_snapshots(self, table: Table) -> bool:
-        return self.reuse and not table.private
-
     def _trail(self, table: Table, tokens: list[int], limit: int) -> list[Snapshot]:
         self.full.key(table, tokens, limit // self.block_size)
         return list(self.snapshots.along(table.keys, tokens, limit))
@@ -148,7 +145,7 @@ class ResumingCache(PagedCache[Table], ABC):
         """Counts the snapshots in a sequence's first tokens as used, and as being what it takes them for."""
         trail, table.ending = self._trail(table, tokens, limit), []
         former = {each for snapshot in trail for each in snapshot.overtaken()}
-        self._left_behind({each for each in former if each.position > limit or each not in trail})
+        self._left_behind(former - set(trail))
         for snapshot in trail:
             snapshot.mark(table.points.get(snapshot.position, "interval"), table.ending)
         self.snapshots.refresh(trail, self.pool.clock)
@@ -161,7 +158,7 @@ class ResumingCache(PagedCache[Table], ABC):
         self, table: Table, tokens: list[int], computed: int, blocks_at: Callable[[int], list[int]]
     ) -> None:
         """At the points that a step has passed, wherever there are blocks for one."""
-        if not self._leaves_snapshots(table):
+        if not self._may_keep(table):
             return
         for position, kind in table.points_up_to(computed):
             if blocks := blocks_at(position):

@@ -70,7 +70,7 @@ class StateCache(ResumingCache[StateTable]):
 
     def prepare(self, table: StateTable, tokens: list[int], stop: int, waiting: Iterable[list[int]]) -> None:
         super().prepare(table, tokens, stop, waiting)
-        if not self._leaves_snapshots(table):
+        if not self._may_keep(table):
             return
         ranks, previous = {}, table.last.position if table.last and table.last.kept else 0
         for position, kind in table.points_up_to(stop - 1):  # the state at `stop` is written anyway
@@ -145,7 +145,7 @@ class StateCache(ResumingCache[StateTable]):
             state = self._take_state()
             if loaded := self._files.load(listing, state):
                 self._switch(table, state)
-                if self._leaves_snapshots(table):
+                if self._may_keep(table):
                     self._take_snapshot(table, tokens, position, "edge", [state])
             self._release_state(state)
             if loaded:
@@ -168,7 +168,7 @@ class StateCache(ResumingCache[StateTable]):
 
     def _filed(self, table: StateTable, tokens: list[int]) -> list[Filed]:
         blocks = super()._filed(table, tokens)
-        if not (self._files and self._leaves_snapshots(table)):
+        if not (self._files and self._may_keep(table)):
             return blocks
         trail = self._trail(table, tokens, table.position)
         on_disk = dict(self._files.along(table.keys, tokens, 0, table.position))

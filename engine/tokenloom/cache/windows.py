@@ -87,7 +87,7 @@ class WindowCache(ResumingCache[WindowTable]):
 
     def publish(self, table: WindowTable, tokens: list[int], computed: int) -> None:
         super().publish(table, tokens, computed)
-        if self._leaves_snapshots(table):
+        if self._may_keep(table):
             self.windowed.publish(table.window, tokens, computed)
 
     def advance(self, table: WindowTable, tokens: list[int], chunk: Chunk, computed: int) -> None:
@@ -205,7 +205,7 @@ class WindowCache(ResumingCache[WindowTable]):
 
     def _filed(self, table: WindowTable, tokens: list[int]) -> list[Filed]:
         """All of the text's blocks that are still in the pool. The last window matters most."""
-        indexes = range(self._blocks_for(table.position) if self._leaves_snapshots(table) else 0)
+        indexes = range(self._blocks_for(table.position) if self._may_keep(table) else 0)
         in_pool = (self._closest(table, tokens, index, table.position) for index in reversed(indexes))
         return super()._filed(table, tokens) + self.windowed.filed(block for count, block in in_pool if count)
 

@@ -42,9 +42,8 @@ class DraftStates:
         source: Pages = ()
         if chunk.start:
             marks = (mark for mark in (*self._kept, *self._in_step) if mark.position == chunk.start)
-            if (
-                own := next((mark for mark in marks if self._serves(mark, sequence, chunk.start)), None)
-            ) is None:
+            own = next((mark for mark in marks if self._serves(mark, sequence, chunk.start)), None)
+            if own is None:
                 return None  # it has just made way for another sequence's
             source = self._in_step[own] = self._in_step.get(own) or self._kept.pop(own)
         written = [Mark(chunk.stop, sequence.request.id)]

@@ -23,7 +23,7 @@ from tokenloom.model.runner import Runner
 from tokenloom_kernels.formats import FLOAT, FORMATS, INT8, WeightFormat
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_weights.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec
+from tokenloom_weights.spec import DeltaSpec, LayerSpec, ModelSpec
 
 
 class Check(NamedTuple):
@@ -55,13 +55,9 @@ def matrix_shapes(layer: LayerSpec) -> object:
     return (*layer.mixer.modules(1).values(), *layer.mlp.modules(1).values())
 
 
-def attention_of(layer: LayerSpec) -> AttentionSpec | None:
-    return layer.mixer if isinstance(layer.mixer, AttentionSpec) else None
-
-
 def attention_shape(layer: LayerSpec) -> object:
     """A layer that borrows its keys and values attends as its lender does."""
-    mixer = attention_of(layer)
+    mixer = layer.attention
     return mixer and replace(mixer, normed_values=False, keys_as_values=False, borrows_from=None)
 
 
@@ -86,7 +82,7 @@ def possible_cases(spec: ModelSpec, formats: Collection[WeightFormat], int8_kv: 
     yield Case(ExampleCalls.add_norm)
     yield Case(ExampleCalls.activate, lambda layer: layer.mlp)
     for int8 in (False, True) if int8_kv else (False,):
-        yield Case(ExampleCalls.rotate_and_store, attention_of, int8_kv=int8)
+        yield Case(ExampleCalls.rotate_and_store, attrgetter("attention"), int8_kv=int8)
         yield Case(ExampleCalls.attention, attention_shape, int8_kv=int8)
     yield Case(example_delta.gated_delta, delta_of)
     yield Case(example_delta.gate, lambda layer: example_delta.gate_widths(layer, spec.hidden_size) or None)

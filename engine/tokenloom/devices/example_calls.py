@@ -79,9 +79,8 @@ class ExampleCalls(ExampleInputs):
                 matrix = self.matrix(module._replace(outputs=(outputs,)), format)
                 x = self.rows_for(matrix)
                 products = [self.ops.linear(x[:rows], matrix) for rows in ROWS]
-                if (
-                    outputs < PATCH
-                ):  # so few numbers may all be small by chance, so they are judged among more
+                # So few numbers may all be small by chance, so they are judged among more.
+                if outputs < PATCH:
                     products = [torch.cat([some, products[-1][len(some) :]]) for some in products]
                 yield Results(products, same_first_row=True)
 

@@ -12,7 +12,7 @@ from tokenloom.plan import Chunk
 from tokenloom_kernels.delta import by_head, cells_of
 from tokenloom_kernels.operands import BLOCK_SIZE, DeltaRule, KVShape, PagedBatch, StateLayer, StepShape
 from tokenloom_kernels.pages import MemoryShape
-from tokenloom_weights.spec import AttentionSpec, DeltaSpec, LayerSpec
+from tokenloom_weights.spec import DeltaSpec, LayerSpec
 
 PROMPT, CUT = 24, 9  # tokens: a sequence that goes round a pipeline several times, and where it is cut
 STATES = 8
@@ -33,11 +33,10 @@ class ExampleStates:
         assert isinstance(layer, StateLayer)
         shuffled = random.Random(0).sample(range(STATES * self.pages), STATES * self.pages)
         self.layer, self.states = layer, [shuffled[index::STATES] for index in range(STATES)]
-        self.channels = spec.modules(1)["delta_qkv"].rows
         self.rule = example_rule(inputs, spec)
         # Heads that share a query and a key remember the same inputs for them, as in any real state.
         matrices = inputs.noise(STATES, spec.value_heads, spec.key_size * spec.value_size, fp32=True)
-        recent = inputs.noise(STATES, spec.taps - 1, self.channels, fp32=True)
+        recent = inputs.noise(STATES, spec.taps - 1, spec.channels, fp32=True)
         layer.cells.zero_()
         for state, matrix, channels in zip(self.states, matrices, recent, strict=True):
             remembered = by_head(channels, self.rule, spec.memory).transpose(0, 1).flatten(1)
@@ -63,7 +62,7 @@ class ExampleStates:
     def rows(self, tokens: int) -> list[Tensor]:
         """The qkv, the gates and the rates of so many tokens."""
         heads = self.spec.value_heads
-        widths = (self.channels, heads * self.spec.value_size, 2 * heads)
+        widths = (self.spec.channels, heads * self.spec.value_size, 2 * heads)
         return [product_like(self.inputs, tokens, width) for width in widths]
 
     def run(self, rows: Sequence[Tensor], batch: PagedBatch) -> Tensor:
@@ -76,7 +75,7 @@ def example_rule(inputs: ExampleInputs, spec: DeltaSpec) -> DeltaRule:
     return DeltaRule(
         key_heads=spec.key_heads,
         tiled=spec.tiled,
-        convolution=inputs.noise(spec.taps, spec.modules(1)["delta_qkv"].rows, fp32=True),
+        convolution=inputs.noise(spec.taps, spec.channels, fp32=True),
         decay_rates=-torch.logspace(-2, 0, spec.value_heads, device=inputs.ops.device),
         decay_biases=inputs.noise(spec.value_heads, fp32=True),
         norm=inputs.norm(spec.value_size, False),
@@ -115,8 +114,8 @@ def gated_delta(inputs: ExampleInputs) -> Iterator[Results]:
 
 def gate_widths(layer: LayerSpec, hidden: int) -> tuple[tuple[int, int], ...]:
     """For each gate that the layer has, the width of what it lets through, and its own."""
-    mixer, widths = layer.mixer, []
-    if isinstance(mixer, AttentionSpec) and mixer.gated:
+    mixer, widths = layer.attention, []
+    if mixer and mixer.gated:
         widths.append((mixer.heads * mixer.head_size,) * 2)
     if layer.experts and layer.experts.shared_gate:
         widths.append((hidden, 1))

@@ -27,9 +27,8 @@ from tokenloom_kernels.operands import BLOCK_SIZE, KVLayer, PagedBatch
 BLOCK = tl.constexpr(BLOCK_SIZE)
 MOST_EXACT_SPLITS = tl.constexpr(EXACT_SPLITS)
 LOG2_E = tl.constexpr(math.log2(math.e))  # the GPU's exponential is base 2
-NEARLY_ZERO = tl.constexpr(
-    1e-37
-)  # changes no real scale, but keeps a hidden score of -inf from being times 0
+# This changes no real scale, but keeps a hidden score of -inf from being multiplied by 0.
+NEARLY_ZERO = tl.constexpr(1e-37)
 UNLIMITED = 1 << 30  # further than any context, and still within int32 when added to a position
 MIN_CENSUS = 256  # every batch of up to this many sequences shares one compiled kernel
 

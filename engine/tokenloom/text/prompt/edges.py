@@ -12,10 +12,12 @@ RECENT_EDGES = 3
 
 def message_spans(prompt: Prompt, tokenizer: Tokenizer) -> list[range]:
     """The tokens of each message, found by looking for its words in the prompt."""
+    if prompt.conversation is None:
+        return []
     pieces = list(map(tokenizer.piece, prompt.tokens))
     text, offsets, cursor, spans = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
     searches = 100  # that may fail: each reads all the rest
-    for message in prompt.conversation.messages if prompt.conversation else ():
+    for message in prompt.conversation.messages:
         words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
         starts = []
         for word in (word.strip().encode(errors="replace") for word in words):
