@@ -16,16 +16,23 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
+    cut_off: bool = False  # by a limit. A call that was must never be run
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def subject(self) -> str:
+        """Pieces in a row that have the same one make one block."""
+        return self.call.id if self.call else self.kind
 
 
 class BlockAdapter(ABC):
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self._begun = False
+        self._whole_calls: set[str] = set()  # their ids
 
     @abstractmethod
     def begun(self, delta: Delta) -> Iterator[Json]: ...
@@ -64,9 +71,10 @@ class BlockAdapter(ABC):
         if not self._begun:
             self._begun = True
             yield from self.begun(delta)
+        self._whole_calls.update(call.id for call in delta.tool_calls)
         new = [(Block(0, "reasoning"), delta.reasoning), (Block(0, "text"), delta.text)]
-        for block, text in new + [(Block(0, "call", call), call.arguments) for call in delta.tool_calls]:
-            if text and (block.call or not self.blocks or self.blocks[-1].kind != block.kind):
+        for block, text in new + [(Block(0, "call", call), call.arguments) for call in delta.call_pieces]:
+            if text and not (self.blocks and self.blocks[-1].subject == block.subject):
                 if self.blocks:
                     yield from self.closed(self.blocks[-1])
                 block.index = len(self.blocks)
@@ -77,5 +85,7 @@ class BlockAdapter(ABC):
                 yield from self.grown(self.blocks[-1], text)
         if delta.finish:
             if self.blocks:
-                yield from self.closed(self.blocks[-1])
+                last, limited = self.blocks[-1], delta.finish.reason != "stop"
+                last.cut_off = last.call.id not in self._whole_calls if last.call else limited
+                yield from self.closed(last)
             yield from self.ended(delta.finish)

@@ -16,6 +16,7 @@ from tokenloom.text.schemas import require_small
 COMPLETIONS_ONLY = {"response_format": ({"type": "text"},), "guided_regex": (), "n": (1,)}
 # Tokens of reasoning. Any other effort has no limit.
 EFFORTS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
+TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
 
 
 class SamplingFields(Body):
@@ -53,12 +54,23 @@ class ChatFields(Body):
     tool_choice: str | Json = "auto"
     chat_template_kwargs: Json = Field(default_factory=dict)
     thinking_budget: int | None = Field(None, ge=0)
+    tool_stream: bool | None = None
+    stream: bool = False
+
+    def streamed_tools(self, tools: tuple[Tool, ...]) -> frozenset[str] | None:
+        if self.stream and self.tool_stream is None:
+            return None
+        return frozenset(tool.name for tool in tools if self.stream and self.tool_stream)
 
     def budget(self, otherwise: int | None) -> int | None:
         return otherwise if self.thinking_budget is None else self.thinking_budget
 
-    def template_options(self, budget: int | None) -> Json:
-        return ({"enable_thinking": False} if budget == 0 else {}) | self.chat_template_kwargs
+    def template_options(self, budget: int | None, effort: str = "") -> Json:
+        """Some templates turn reasoning on or off, and some tell the model how hard to think."""
+        options: Json = {} if budget is None and not effort else {"enable_thinking": budget != 0}
+        if effort:
+            options["reasoning_effort"] = TEMPLATE_EFFORTS.get(effort, "high")
+        return options | self.chat_template_kwargs
 
 
 def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:

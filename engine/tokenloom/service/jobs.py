@@ -43,6 +43,9 @@ class JobSpec:
     rules: Rules = field(default_factory=Rules)  # for tool calls, and for the form of the answer
     score_prompt: bool = False  # give the prompt's own tokens log-probabilities too
     traced: bool = False  # note what each step does for it
+    prompt_only: bool = False  # compute the prompt, to cache or score it, and reply with no tokens
+    # The tools whose calls are passed on as they are written. None leaves that to the server's option.
+    streamed_tools: frozenset[str] | None = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,7 @@ class JobBuilder:
     end_tokens: frozenset[int]
     history: History | None  # of recent prompts, to say why one missed the cache
     thread: EngineThread
+    tool_stream: bool = False  # stream every tool's calls, unless a request says otherwise
 
     def build(self, spec: JobSpec, api_key: str = "") -> Job:
         """Refuses with a RequestError whatever the engine couldn't finish."""
@@ -104,13 +108,18 @@ class JobBuilder:
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
             end_tokens = frozenset() if params.ignore_eos else self.end_tokens
             silent = end_tokens | self._unwritten_tokens(layout)
-            new_text = partial(self._new_text, layout, stops, silent, prompt.drop_space)
+            streamed = spec.streamed_tools
+            if streamed is None:
+                streamed = frozenset(tool.name for tool in layout.tools if self.tool_stream)
+            new_text = partial(self._new_text, layout, stops, streamed, silent, prompt.drop_space)
             for choice in range(params.n):
-                writer = ReplyWriter(len(writers), new_text(), None if choice else account)
+                writer = ReplyWriter(
+                    len(writers), new_text(), None if choice else account, room, spec.prompt_only
+                )
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
-                    max_tokens=min(params.max_tokens or room, room),
+                    max_tokens=1 if spec.prompt_only else min(params.max_tokens or room, room),
                     scope=scope,
                     seed=seed,
                     choice=choice,
@@ -127,9 +136,14 @@ class JobBuilder:
         return Job(self.model, tokenizer, writers, self.thread)
 
     def _new_text(
-        self, layout: Layout, stops: tuple[str, ...], silent: frozenset[int], drop_space: bool
+        self,
+        layout: Layout,
+        stops: tuple[str, ...],
+        streamed: frozenset[str],
+        silent: frozenset[int],
+        drop_space: bool,
     ) -> ReplyText:
-        return ReplyText(self.prompts.tokenizer, ReplyParser(layout, stops), silent, drop_space)
+        return ReplyText(self.prompts.tokenizer, ReplyParser(layout, stops, streamed), silent, drop_space)
 
     def _check_limits(self, spec: JobSpec) -> None:
         counted, at_fault = ("prompts times choices", "prompt") if len(spec.prompts) > 1 else ("choices", "n")
@@ -147,7 +161,7 @@ class JobBuilder:
 
     def _unwritten_tokens(self, layout: Layout) -> set[int]:
         """Special tokens stay out of the text, except for the tags that the parser is to look for."""
-        tags = self.prompts.renderer.tags if layout.format or layout.thinking != "never" else ()
+        tags = self.prompts.renderer.tags if layout.has_markup else ()
         return {token for token, text in self.prompts.tokenizer.special.items() if text not in tags}
 
     @cached_property

@@ -21,6 +21,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's message answers
     reasoning: str = ""
+    name: str = ""  # of who speaks, where several share a role
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,11 @@ class Layout:
         return bool(self.format or self.rules.output or budgeted)
 
     @property
+    def has_markup(self) -> bool:
+        """Whether the parser has any tags to look for."""
+        return bool(self.format or self.thinking != "never")
+
+    @property
     def free_text(self) -> bool:
         return self.rules.output is None and self.rules.calls != "required"
 

@@ -17,6 +17,7 @@ ROLES: dict[str, Role] = {
     "tool": "tool",
 }
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+NOT_TEXT = "[An image or other file was left out here, since this model reads only text.]"
 KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "a whole number"}
 
 
@@ -62,6 +63,18 @@ def read_call(call: object, field: str) -> ToolCall:
         member(function, "name", str, f"{field}.function"),
         arguments if isinstance(arguments, str) else json.dumps(arguments),
     )
+
+
+def read_result(content: object, field: str) -> str:
+    """A tool's result can't be taken back, so what isn't text in it becomes a note and never an error."""
+    parts = content if isinstance(content, list | tuple) else [content or ""]
+    texts = []
+    for index, part in enumerate(parts):
+        try:
+            texts.append(read_part(part, f"{field}[{index}]"))
+        except RequestError:
+            texts.append(NOT_TEXT)
+    return "\n".join(texts)
 
 
 def read_text(content: object, field: str) -> str:

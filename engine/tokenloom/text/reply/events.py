@@ -39,6 +39,7 @@ class Finish:
     reasoning_tokens: int
     outcome: Outcome
     prefix_cache: PrefixCache | None  # also for the first choice alone
+    context_full: bool = False  # the reason is "length", and a higher `max_tokens` wouldn't have helped
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +50,9 @@ class Delta:
     text: str
     reasoning: str
     tool_calls: tuple[ToolCall, ...]  # each one whole
+    # What to stream: each has its call's id and name, and the next piece of its arguments. Unless the job
+    # streams that tool, a call is one piece. A call that a limit cuts off never reaches `tool_calls`.
+    call_pieces: tuple[ToolCall, ...] = ()
     tokens: tuple[Token, ...]
     scored: tuple[Token, ...]  # the prompt's, if their log-probabilities were asked for
     cached_tokens: int  # of the prompt

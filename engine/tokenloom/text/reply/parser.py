@@ -20,12 +20,16 @@ class Parts:
     reasoning: str = ""
     text: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    call_pieces: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
     """Each state is a method that takes the next text, and may hand the rest of it to another state."""
 
-    def __init__(self, layout: Layout, stops: tuple[str, ...]) -> None:
+    def __init__(
+        self, layout: Layout, stops: tuple[str, ...], streamed: frozenset[str] = frozenset()
+    ) -> None:
+        self._streamed, self._sent, self._id = streamed, 0, f"call_{secrets.token_hex(12)}"
         self.parts = Parts()  # not yet taken
         self.stop_string: str | None = None
         self._layout, self._stops = layout, Watcher(stops)
@@ -119,9 +123,17 @@ class ReplyParser:
                 self._depth += (letter == "{") - (letter == "}")
                 if not self._depth:
                     self._finish_call("".join(self._call))
+        if self._streamed and (whole := "".join(self._call)).count("{") > 1:
+            name, end = json.JSONDecoder().raw_decode(whole, len(NAME) + 2)
+            if name in self._streamed and (piece := whole[whole.index("{", end) + self._sent :]):
+                self.parts.call_pieces.append(ToolCall(self._id, name, piece))
+                self._sent += len(piece)
 
     def _finish_call(self, text: str) -> None:
         name, end = json.JSONDecoder().raw_decode(text, len(NAME) + 2)
         arguments = text[text.index("{", end) : -1]
-        self.parts.calls.append(ToolCall(f"call_{secrets.token_hex(12)}", name, arguments))
+        self.parts.calls.append(ToolCall(self._id, name, arguments))
+        if piece := arguments[self._sent :]:
+            self.parts.call_pieces.append(ToolCall(self._id, name, piece))
+        self._sent, self._id = 0, f"call_{secrets.token_hex(12)}"
         self._call.clear()

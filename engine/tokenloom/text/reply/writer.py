@@ -1,6 +1,7 @@
 """Turns one choice's tokens into reasoning, text and tool calls, a step at a time."""
 
 import codecs
+from dataclasses import replace
 
 from tokenloom.plan import SampledToken
 from tokenloom.request import TokenEvent
@@ -45,12 +46,24 @@ class ReplyText:
         return self.parser.stop_string is not None
 
 
+def without_tokens(event: TokenEvent) -> TokenEvent:
+    if (outcome := event.outcome) and outcome.generated_tokens:
+        outcome = replace(outcome, reason="length", generated_tokens=0)
+    return event._replace(sampled=(), outcome=outcome)
+
+
 class ReplyWriter:
-    def __init__(self, choice: int, text: ReplyText, account: CacheAccount | None) -> None:
+    def __init__(
+        self, choice: int, text: ReplyText, account: CacheAccount | None, room: int, empty: bool
+    ) -> None:
+        """The context has `room` for so many tokens. An `empty` reply drops what the engine made."""
         self._choice, self._text, self._account = choice, text, account
+        self._room, self._empty = room, empty
 
     def delta(self, event: TokenEvent) -> Delta:
         text, finish = self._text, None
+        if self._empty:
+            event = without_tokens(event)
         for sampled in event.sampled:
             text.write(sampled.token)
         if (outcome := event.outcome) and not outcome.error:  # which may have been the parser's
@@ -61,14 +74,22 @@ class ReplyWriter:
         if outcome:
             prompt_tokens = 0 if event.request.choice else len(event.request.prompt)
             cache = self._account.close(outcome) if self._account else None
+            full = outcome.reason == "length" and outcome.generated_tokens >= self._room
             finish = Finish(
-                outcome.reason, text.parser.stop_string, prompt_tokens, text.reasoning_tokens, outcome, cache
+                outcome.reason,
+                text.parser.stop_string,
+                prompt_tokens,
+                text.reasoning_tokens,
+                outcome,
+                cache,
+                full,
             )
         return Delta(
             choice=self._choice,
             text=parts.text,
             reasoning=parts.reasoning,
             tool_calls=tuple(parts.calls),
+            call_pieces=tuple(parts.call_pieces),
             tokens=tuple(map(self._token, event.sampled)),
             scored=tuple(map(self._token, event.scored)),
             cached_tokens=event.cached_tokens,
