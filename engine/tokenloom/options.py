@@ -33,6 +33,7 @@ class Options:
     max_step_tokens: int | None = None
     max_queue: int = 1024
     step_timeout: int = 300  # seconds
+    tool_stream: bool = False
     prefix_cache: bool = True
     cache_dir: str | None = None
     cache_dir_size: str = "10GB"

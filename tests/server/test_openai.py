@@ -142,7 +142,7 @@ BAD_REQUESTS = [
     (TEXT, {"prompt": [[5], [-1]]}, "prompt"),
     (TEXT, {"prompt": {"text": "Hi"}}, "prompt"),
     (TEXT, {"suffix": "end"}, "suffix"),
-    (TEXT, {"max_tokens": -1}, "max_tokens"),
+    (TEXT, {"max_tokens": -3}, "max_tokens"),
     (TEXT, {"temperature": -1}, "temperature"),
     (TEXT, {"temperature": float("nan")}, "temperature"),
     (TEXT, {"temperature": "hot"}, "temperature"),

@@ -23,6 +23,7 @@ ENGINE_HELP = {
     "max_step_tokens": "Tokens computed in one step. Fewer keeps streams smoother while a prompt is read.",
     "max_queue": "Requests that may be running or waiting. Each choice counts.",
     "step_timeout": "Seconds after which a step counts as hung, and the engine as failed.",
+    "tool_stream": "Stream the arguments of tool calls as they are written, unless a request says otherwise.",
     "prefix_cache": "Reuse the keys and values of text that was seen before.",
     "cache_dir": "Keep the prefix cache in this folder too, across restarts. It holds conversation data.",
     "cache_dir_size": "The most that --cache-dir holds.",

@@ -20,7 +20,7 @@ MOST_TOKENS, CANDIDATES = 512, 4
 class TraceRequest(ChatRequest):
     messages: Many[Json] = Field(default_factory=list)
     prompt: str | None = None  # raw, in place of messages
-    max_tokens: int = Field(32, le=MOST_TOKENS)
+    max_tokens: int = Field(32, ge=1, le=MOST_TOKENS)
 
     def job_spec(self) -> JobSpec:
         source = self.conversation() if self.prompt is None else self.prompt

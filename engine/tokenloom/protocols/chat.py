@@ -65,12 +65,13 @@ class ChatRequest(CompletionFields, ChatPrompt):
         )
 
     def job_spec(self) -> JobSpec:
+        cap = self.max_completion_tokens or self.max_tokens
         params = self.sampling(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=cap,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             prediction=read_text(self.prediction.get("content"), "prediction.content"),
         )
-        return JobSpec([self.conversation()], params, self.rules())
+        return JobSpec([self.conversation()], params, self.rules(), prompt_only=cap == 0)
 
     def adapter(self, job: Job) -> "ChatAdapter":
         return ChatAdapter(job, self)

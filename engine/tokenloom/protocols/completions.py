@@ -26,9 +26,10 @@ class CompletionRequest(CompletionFields):
             raise RequestError("prompt is an empty list. Give the model something to continue.", "prompt")
         several = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if several else [self.prompt]
-        params = self.sampling(max_tokens=self.max_tokens or int(self.echo), logprobs=self.logprobs)
+        params = self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs)
         scored = self.echo and self.logprobs is not None
-        return JobSpec(prompts, params, Rules(output=self.output()), score_prompt=scored)
+        rules = Rules(output=self.output())
+        return JobSpec(prompts, params, rules, score_prompt=scored, prompt_only=self.max_tokens == 0)
 
     def adapter(self, job: Job) -> "TextAdapter":
         return TextAdapter(job, self)
@@ -65,9 +66,6 @@ class TextAdapter(CompletionAdapter):
     def _with_echo(self, delta: Delta) -> Delta:
         if not self._body.echo:
             return delta
-        if self._body.max_tokens == 0 and (end := delta.finish):  # the engine always makes one token
-            end = replace(end, reason="length", outcome=replace(end.outcome, generated_tokens=0))
-            delta = replace(delta, text="", tokens=(), finish=end)
         prompt = self._to_echo.pop(delta.choice, [])
         # Nothing predicts the first token, so it has no score.
         first = tuple(Token(token, self._tokenizer.piece(token)) for token in prompt[:1])

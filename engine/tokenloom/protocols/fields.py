@@ -10,6 +10,7 @@ from tokenloom.errors import RequestError
 from tokenloom.params import SamplingParams
 from tokenloom.protocols.wire import Body, Json, Many
 from tokenloom.text.conversation import Output, Rules, Tool
+from tokenloom.text.dialects import standard
 from tokenloom.text.prompt.messages import member
 from tokenloom.text.schemas import require_small
 
@@ -44,8 +45,10 @@ class SamplingFields(Body):
     cache_salt: str = ""
     service_tier: str = ""
 
-    def sampling(self, **more: Any) -> SamplingParams:
+    def sampling(self, max_tokens: int | None = None, **more: Any) -> SamplingParams:
+        """A cap of -1 is none. A cap of 0 is for the caller to pass on, as `JobSpec.prompt_only`."""
         fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        fields["max_tokens"] = None if max_tokens in (-1, 0) else max_tokens
         return SamplingParams(priority=fields.pop("service_tier") == "priority", **fields, **more)
 
 
@@ -78,9 +81,9 @@ def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:
     if not name:
         raise RequestError(f"{field}.name is empty. Give the tool a name.", f"{field}.name")
     field, description = f"{field}.{schema_key}", member(tool, "description", str, field, "")
-    if schema.get("type", "object") != "object":
-        raise RequestError(f"{field} must be a schema of type object.", field)
     require_small(schema, field)
+    if standard(schema).get("type", "object") != "object":
+        raise RequestError(f"{field} must be a schema of type object.", field)
     return Tool(
         name, description, schema or {"type": "object", "properties": {}}, tool.get("strict") is True, field
     )

@@ -70,6 +70,7 @@ class Service:
             end_tokens=end_tokens_of(checkpoint, tokenizer),
             history=self._history,
             thread=self._thread,
+            tool_stream=options.tool_stream,
         )
         self.view = EngineView(self._thread)
 
