@@ -1,5 +1,6 @@
 """Walks JSON schemas: to put a value's keys in their order, and to find or replace a part."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
@@ -12,9 +13,10 @@ Schema = Any
 Path = tuple[str | int, ...]
 
 MAPS = ("$defs", "definitions", "properties", "patternProperties")
-LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-SINGLES = ("items", "additionalProperties")
+LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")  # `items` could be a list in older drafts
+SINGLES = ("items", "additionalItems", "additionalProperties")
 COMBINERS = {"anyOf", "oneOf", "allOf", "$ref", "patternProperties"}
+INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 
 def children(schema: Schema) -> Iterator[tuple[Path, Schema]]:
@@ -60,8 +62,10 @@ def referent(part: dict[str, Any], root: Schema) -> Schema:
     if not isinstance(reference := part.get("$ref"), str) or reference.split("/")[0] != "#":
         return None
     for step in unquote(reference).split("/")[1:]:
-        members = {str(at): item for at, item in enumerate(root)} if isinstance(root, list) else root
-        root = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+        if isinstance(root, list) and INDEX.fullmatch(step) and int(step) < len(root):
+            root = root[int(step)]
+        else:
+            root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
     return root
 
 
@@ -110,12 +114,19 @@ def endless_references(root: Schema) -> list[tuple[Path, dict[str, Any]]]:
 
 
 def close_objects(schema: Schema) -> None:
-    """Forbids undeclared keys, in place. That only narrows what is valid, and small models ramble in them."""
+    """Forbids undeclared keys, in place. That only narrows what is valid, and small models ramble in them.
+
+    Empty `properties` at the top are those of a tool without arguments. Further in, they are how generators
+    write a dictionary, which is left free.
+    """
     parts = [part for _, part in descendants(schema)]
     if any("allOf" in part or ("properties" in part and COMBINERS & part.keys()) for part in parts):
         return  # an object's keys are declared in several places
+    top = referent(schema, schema) if parts and "$ref" in schema else schema
     for part in parts:
         declared, required = part.get("properties"), part.get("required", [])
+        if not declared and part is not top:
+            continue
         if isinstance(declared, dict) and isinstance(required, list) and "minProperties" not in part:  # noqa: SIM102
             if all(isinstance(name, str) and name in declared for name in required):
                 part.setdefault("additionalProperties", False)
