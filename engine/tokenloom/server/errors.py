@@ -1,14 +1,18 @@
 """Gives every failure the shape that clients expect, in place of FastAPI's own."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from tokenloom.errors import GenerationError, OverloadError, RequestError
 from tokenloom.protocols.wire import anthropic_error_body, error_body, json_response
+from tokenloom.server.request_log import log_answer
 
 CODES = {401: "invalid_api_key", 429: "queue_full"}
 HEADERS = {
@@ -25,6 +29,14 @@ def error_response(
     response = json_response(shape(status, message, field, code or CODES.get(status)), status)
     response.headers.update(HEADERS.get(status, {}))
     return response
+
+
+def name_answer(headers: MutableHeaders, scope: Scope, status: int) -> None:
+    """Gives an answer the id by which the log knows it, under OpenAI's header and under Anthropic's."""
+    if "x-request-id" not in headers:  # a reply from the engine brings its own, and is logged when it ends
+        headers["x-request-id"] = f"req_{secrets.token_hex(12)}"
+        log_answer(headers["x-request-id"], scope["method"], scope["path"], status)
+    headers["request-id"] = headers["x-request-id"]
 
 
 def explain(problems: Sequence[Any]) -> RequestError:
@@ -79,6 +91,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
-        return error_response(
-            request.url.path, 500, f"The server failed with {type(error).__name__}. Its log has the details."
-        )
+        message = f"The server failed with {type(error).__name__}. Its log has the details."
+        response = error_response(request.url.path, 500, message)
+        name_answer(response.headers, request.scope, 500)  # this handler is outside the guard
+        return response

@@ -5,7 +5,6 @@ import base64
 import hashlib
 import hmac
 import re
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,8 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom import limits
 from tokenloom.errors import OverloadError
-from tokenloom.server.errors import error_response
-from tokenloom.server.request_log import log_answer
+from tokenloom.server.errors import error_response, name_answer
 
 BODY_SECONDS = 60
 # Nobody can point one of these at this server by controlling a name in the DNS.
@@ -73,12 +71,8 @@ class Guard:
         headers, work = MutableHeaders(scope=scope), scope["method"] == "POST"
 
         async def send_named(message: Message) -> None:
-            # A reply from the engine brings its own id, and is logged when it ends.
-            if message["type"] == "http.response.start" and "x-request-id" not in (
-                own := MutableHeaders(scope=message)
-            ):
-                own["x-request-id"] = f"req_{secrets.token_hex(12)}"
-                log_answer(own["x-request-id"], scope["method"], scope["path"], message["status"])
+            if message["type"] == "http.response.start":
+                name_answer(MutableHeaders(scope=message), scope, message["status"])
             await send(message)
 
         async def receive_again() -> Message:
@@ -136,7 +130,6 @@ class Guard:
 def guard(app: FastAPI, access: Access) -> FastAPI:
     app.add_middleware(Guard, access)
     if access.origins:
-        app.add_middleware(
-            CORSMiddleware, access.origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"]
-        )
+        exposed = ["retry-after", "x-request-id", "request-id"]
+        app.add_middleware(CORSMiddleware, access.origins, ["*"], ["*"], expose_headers=exposed)
     return app
