@@ -11,7 +11,7 @@ PROMPT_CHARACTERS = 500_000
 CHARACTERS_A_TOKEN = 32  # times the context is the prompt's limit, where that is more
 MESSAGES, TOOLS = 10_000, 512
 CHOICES, TOP_LOGPROBS = 128, 20
-STOP_STRINGS, STOP_CHARACTERS = 64, 1000
+STOP_STRINGS, STOP_CHARACTERS, STOP_TOKENS = 64, 1000, 1000
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)

@@ -17,6 +17,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "min_p": (Real, 0, 1),
     "seed": (Integral, -math.inf, math.inf),
     "repetition_penalty": (Real, 0.01, 100),
+    "repeat_last_n": (Integral, -1, math.inf),
     "frequency_penalty": (Real, -2, 2),
     "presence_penalty": (Real, -2, 2),
     "n": (Integral, 1, limits.CHOICES),
@@ -37,8 +38,12 @@ class SamplingParams:
     repetition_penalty: float | None = None  # on tokens of the prompt and the reply
     frequency_penalty: float = 0.0  # on tokens of the reply, for each time
     presence_penalty: float = 0.0  # on tokens of the reply, once
+    repeat_last_n: int = -1  # the penalties see only so many of the latest tokens, or with -1 all
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()  # these end the reply as an end token does
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True  # their text is left out of the reply's
     n: int = 1
     logprobs: int | None = None  # report each token's log-probability, and this many likeliest tokens
     ignore_eos: bool = False
@@ -56,6 +61,7 @@ class SamplingParams:
         if not all(isinstance(text, str) for text in self.stop_strings):
             raise RequestError("stop must be a string or a list of strings.", "stop")
         limits.require_at_most(len(self.stop_strings), limits.STOP_STRINGS, "strings", "stop")
+        limits.require_at_most(len(self.stop_token_ids), limits.STOP_TOKENS, "ids", "stop_token_ids")
         longest = max(map(len, self.stop_strings), default=0)
         limits.require_at_most(longest, limits.STOP_CHARACTERS, "characters in one string", "stop")
 

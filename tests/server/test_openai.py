@@ -132,7 +132,7 @@ BAD_REQUESTS = [
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0]"),
     (CHAT, {"messages": user(" oak" * 8200), "stream": True}, "messages"),
     (CHAT, {"top_logprobs": 21}, "top_logprobs"),
-    (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+    (CHAT, {"max_completion_tokens": -2}, "max_completion_tokens"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"stream_options": {"include_usage": "maybe"}}, "stream_options.include_usage"),
     (TEXT, {"prompt": ""}, "prompt"),

@@ -30,7 +30,7 @@ class Penalties:
         self._tokens[: len(known)] = known
         self._in_prompt[: len(known)] = [token in in_prompt for token in known]
         self._biases[: len(known)] = [params.logit_bias.get(token, 0) for token in known]
-        self._counted = len(request.prompt)
+        self._counted = self._prompt_length = len(request.prompt)
 
     def edits(self, tokens: list[int], guessed: tuple[int, ...]) -> LogitEdits:
         """For the position after `tokens`, which only ever grows from one call to the next, and `guessed`."""
@@ -41,12 +41,22 @@ class Penalties:
         used = slice(len(self._places))
         while len(self._places) > known:  # a guess leaves no trace
             self._places.popitem()
-        counts = counts[used]
+        counts, in_prompt = counts[used], self._in_prompt[used]
+        if (window := self._params.repeat_last_n) >= 0 and (start := len(tokens) + len(guessed) - window) > 0:
+            counts, in_prompt = self._since(start, tokens, guessed, self._tokens[used])
         in_reply = counts > 0
         shifts = self._biases[used] - self._params.frequency_penalty * counts
         shifts -= np.float32(self._params.presence_penalty) * in_reply
-        penalties = np.where(in_reply | self._in_prompt[used], np.float32(self._repetition), np.float32(1))
+        penalties = np.where(in_reply | in_prompt, np.float32(self._repetition), np.float32(1))
         return LogitEdits(self._tokens[used].copy(), penalties, shifts)
+
+    def _since(
+        self, start: int, tokens: list[int], guessed: tuple[int, ...], listed: NDArray[np.int32]
+    ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """From `start` on: how often each listed token is in the reply, and whether it is in the prompt."""
+        reply = [*tokens[max(start, self._prompt_length) :], *guessed[max(start - len(tokens), 0) :]]
+        counts = np.bincount(np.array(reply, np.intp), minlength=listed.max(initial=0) + 1)
+        return counts[listed].astype(np.float32), np.isin(listed, tokens[start : self._prompt_length])
 
     def _count(self, tokens: Sequence[int], counts: NDArray[np.float32]) -> None:
         for token in tokens:

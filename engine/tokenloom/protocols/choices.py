@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from pydantic import Field
 
-from tokenloom.protocols.fields import SamplingFields, read_output
-from tokenloom.protocols.wire import Body, Json, error_body, extras, sse
+from tokenloom.protocols.answer_forms import FORMS, read_answer_form
+from tokenloom.protocols.fields import SamplingFields
+from tokenloom.protocols.wire import Body, Json, Many, error_body, extras, sse
 from tokenloom.service.jobs import Job
 from tokenloom.text.conversation import Output
 from tokenloom.text.reply.events import (
@@ -35,12 +36,22 @@ class CompletionFields(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: Json = Field(default_factory=dict)
+    structured_outputs: Json = Field(default_factory=dict)
+    json_schema: Json | str | None = None
+    guided_json: Json | str | None = None
     guided_regex: str = ""
+    guided_choice: Many[str] = Field(default_factory=list)
+    max_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+
+    def cap(self, default: int | None = None) -> int | None:
+        """On the reply's tokens, where -1 is none."""
+        caps = (self.max_completion_tokens, self.max_tokens, self.n_predict, default)
+        return next((cap for cap in caps if cap is not None), None)
 
     def output(self) -> Output | None:
-        if self.guided_regex:
-            return Output("guided_regex", regex=self.guided_regex)
-        return read_output(self.response_format, "response_format")
+        others = {name: getattr(self, name) for name in FORMS if name in CompletionFields.model_fields}
+        return read_answer_form(self.response_format, self.structured_outputs, others)
 
 
 def token_text(token: Token) -> str:

@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
+
+from pydantic import AliasChoices, Field
 
 from tokenloom.errors import RequestError
+from tokenloom.limits import TOP_LOGPROBS
 from tokenloom.protocols.choices import CompletionAdapter, CompletionFields, finite, token_text
 from tokenloom.protocols.wire import Json, Texts
 from tokenloom.service.jobs import Job, JobSpec
@@ -14,22 +17,33 @@ from tokenloom.text.reply.events import Choice, Delta, Token
 
 
 class CompletionRequest(CompletionFields):
-    unsupported: ClassVar = CompletionFields.unsupported | {"suffix": ()}
-
     prompt: Texts
-    max_tokens: int = 16
-    logprobs: int | None = None
+    suffix: str = ""
+    add_special_tokens: bool = True
+    logprobs: int | None = Field(
+        None, ge=0, le=TOP_LOGPROBS, validation_alias=AliasChoices("logprobs", "n_probs")
+    )
     echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
 
     def job_spec(self) -> JobSpec:
         if self.prompt == []:
             raise RequestError("prompt is an empty list. Give the model something to continue.", "prompt")
-        several = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
-        prompts: Any = self.prompt if several else [self.prompt]
-        params = self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs)
-        scored = self.echo and self.logprobs is not None
-        rules = Rules(output=self.output())
-        return JobSpec(prompts, params, rules, score_prompt=scored, prompt_only=self.max_tokens == 0)
+        if self.suffix and self.echo:
+            raise RequestError("echo can't be used with a suffix. Leave one out.", "echo")
+        return JobSpec(
+            self.prompts,
+            self.sampling(max_tokens=self.cap(16), logprobs=self.logprobs),
+            Rules(output=self.output()),
+            score_prompt=self.echo and self.logprobs is not None,
+            prompt_only=self.cap() == 0,
+            suffix=self.suffix,
+            bare=not self.add_special_tokens,
+        )
 
     def adapter(self, job: Job) -> "TextAdapter":
         return TextAdapter(job, self)
@@ -40,7 +54,7 @@ class TextAdapter(CompletionAdapter):
 
     def __init__(self, job: Job, body: CompletionRequest) -> None:
         super().__init__(job, body)
-        self._tokenizer, self._body = job.tokenizer, body
+        self._tokenizer, self._body, self._given = job.tokenizer, body, body.prompts
         self._to_echo = {index: request.prompt for index, request in enumerate(job.writers) if body.echo}
         self._offsets: Counter[int] = Counter()  # characters so far, by choice
 
@@ -66,14 +80,23 @@ class TextAdapter(CompletionAdapter):
     def _with_echo(self, delta: Delta) -> Delta:
         if not self._body.echo:
             return delta
-        prompt = self._to_echo.pop(delta.choice, [])
+        if not (prompt := self._to_echo.pop(delta.choice, [])):
+            return replace(delta, tokens=delta.scored + delta.tokens)
         # Nothing predicts the first token, so it has no score.
-        first = tuple(Token(token, self._tokenizer.piece(token)) for token in prompt[:1])
-        return replace(
-            delta,
-            text=self._tokenizer.decode(prompt) + delta.text,
-            tokens=first + delta.scored + delta.tokens,
-        )
+        tokens = [Token(prompt[0], self._tokenizer.piece(prompt[0])), *delta.scored]
+        # Start tokens have no text, but keep their entries, since callers count one for each prompt token.
+        start = self._unwritten_start(prompt, self._given[delta.choice // self._body.n])
+        tokens[:start] = [replace(token, piece=b"") for token in tokens[:start]]
+        if self._tokenizer.leading_space and start < len(tokens):  # which decoding takes off too
+            tokens[start] = replace(tokens[start], piece=tokens[start].piece.removeprefix(b" "))
+        text = self._tokenizer.decode(prompt[start:]) + delta.text
+        return replace(delta, text=text, tokens=(*tokens, *delta.tokens))
+
+    def _unwritten_start(self, prompt: list[int], given: str | list[int]) -> int:
+        """How many start tokens the prompt has, unless the caller wrote out their text."""
+        start = self._tokenizer.start_tokens
+        written = isinstance(given, str) and given.startswith(self._tokenizer.decode(start))
+        return len(start) if prompt[: len(start)] == start and not written else 0
 
     def _logprobs(self, choice: int, tokens: tuple[Token, ...]) -> Json | None:
         if self._body.logprobs is None:

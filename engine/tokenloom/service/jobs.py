@@ -12,7 +12,7 @@ engine reads a copy of the text itself.
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenloom import limits
@@ -22,13 +22,15 @@ from tokenloom.core.outbox import Courier
 from tokenloom.core.thread import EngineThread
 from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
-from tokenloom.text.conversation import Rules
+from tokenloom.text.conversation import Conversation, Rules
 from tokenloom.text.layout import Layout, layout_of
-from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
+from tokenloom.text.prompt.builder import Prompt, PromptBuilder, PromptSource
 from tokenloom.text.prompt.edges import landmarks_of, message_spans
+from tokenloom.text.prompt.infill import Infill
 from tokenloom.text.reply.cache_account import CacheAccount
 from tokenloom.text.reply.events import Delta
 from tokenloom.text.reply.parser import ReplyParser
+from tokenloom.text.reply.stops import Stops
 from tokenloom.text.reply.writer import ReplyText, ReplyWriter
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -46,6 +48,8 @@ class JobSpec:
     prompt_only: bool = False  # compute the prompt, to cache or score it, and reply with no tokens
     # The tools whose calls are passed on as they are written. None leaves that to the server's option.
     streamed_tools: frozenset[str] | None = frozenset()
+    suffix: str = ""  # the text that a raw prompt's reply is to lead up to
+    bare: bool = False  # a raw text gets no start token
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +96,7 @@ class JobBuilder:
         prediction = self.prompts.prediction(spec.params.prediction)  # a source of guesses, if there is one
         writers: dict[Request, ReplyWriter] = {}
         for source in spec.prompts:
-            prompt = self.prompts.build(source)  # here messages or a text become token ids
+            prompt = self.prompts.build(self._arranged(source, spec))  # here it becomes token ids
             room = self.prompts.room_after(prompt)
             # The layout is what the reply may hold. Only tools, a schema or a thinking budget need a grammar.
             layout = layout_of(prompt.conversation, prompt.thinking, spec.rules, self.prompts.renderer.format)
@@ -106,12 +110,8 @@ class JobBuilder:
             account = CacheAccount(None if spec.score_prompt else self.history, scope, prompt, spans)
             landmarks = landmarks_of(prompt, spans, tokenizer)  # for models that resume only from a snapshot
             stops = params.stop_strings + (() if params.ignore_eos else prompt.stops)
-            end_tokens = frozenset() if params.ignore_eos else self.end_tokens
-            silent = end_tokens | self._unwritten_tokens(layout)
-            streamed = spec.streamed_tools
-            if streamed is None:
-                streamed = frozenset(tool.name for tool in layout.tools if self.tool_stream)
-            new_text = partial(self._new_text, layout, stops, streamed, silent, prompt.drop_space)
+            end_tokens = self._end_tokens(params, infill=bool(spec.suffix))
+            new_text = self._text_maker(spec, prompt, layout, stops, end_tokens)
             for choice in range(params.n):
                 writer = ReplyWriter(
                     len(writers), new_text(), None if choice else account, room, spec.prompt_only
@@ -135,20 +135,36 @@ class JobBuilder:
                 writers[request] = writer
         return Job(self.model, tokenizer, writers, self.thread)
 
-    def _new_text(
-        self,
-        layout: Layout,
-        stops: tuple[str, ...],
-        streamed: frozenset[str],
-        silent: frozenset[int],
-        drop_space: bool,
-    ) -> ReplyText:
-        return ReplyText(self.prompts.tokenizer, ReplyParser(layout, stops, streamed), silent, drop_space)
+    def _text_maker(
+        self, spec: JobSpec, prompt: Prompt, layout: Layout, strings: tuple[str, ...], ends: frozenset[int]
+    ) -> Callable[[], ReplyText]:
+        streamed, tokenizer = spec.streamed_tools, self.prompts.tokenizer
+        if streamed is None:
+            streamed = frozenset(tool.name for tool in layout.tools if self.tool_stream)
+        unwritten = self._unwritten_tokens(layout) if spec.params.skip_special_tokens else {}
+        silent, passing = ends.union(unwritten), {t: text for t, text in unwritten.items() if t not in ends}
+        stops = Stops(strings, passing, spec.params.include_stop_str_in_output)
+        return lambda: ReplyText(
+            tokenizer, ReplyParser(layout, tuple(stops.as_given), streamed), stops, silent, prompt.drop_space
+        )
+
+    def _arranged(self, source: PromptSource, spec: JobSpec) -> PromptSource:
+        if isinstance(source, Conversation) or not (spec.suffix or spec.bare):
+            return source
+        limits.require_short(len(source) + len(spec.suffix), self.prompts.context, "prompt")
+        if spec.suffix:
+            return self._infill.prompt(source if isinstance(source, str) else list(source), spec.suffix)
+        return self.prompts.tokenizer.encode(source) if isinstance(source, str) else source
+
+    def _end_tokens(self, params: SamplingParams, infill: bool) -> frozenset[int]:
+        own = self.end_tokens | self._infill.end_tokens if infill else self.end_tokens
+        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else own)
 
     def _check_limits(self, spec: JobSpec) -> None:
         counted, at_fault = ("prompts times choices", "prompt") if len(spec.prompts) > 1 else ("choices", "n")
         limits.require_at_most(len(spec.prompts) * spec.params.n, self.thread.max_queue, counted, at_fault)
         self.prompts.check_ids(list(spec.params.logit_bias), "logit_bias")
+        self.prompts.check_ids(spec.params.stop_token_ids, "stop_token_ids")
 
     def _settled(self, params: SamplingParams, layout: Layout) -> SamplingParams:
         """With the model's own default for each setting that the caller left out."""
@@ -159,10 +175,14 @@ class JobBuilder:
             return replace(params, **unset, ignore_eos=False, logit_bias=bias)
         return replace(params, **unset)
 
-    def _unwritten_tokens(self, layout: Layout) -> set[int]:
+    def _unwritten_tokens(self, layout: Layout) -> dict[int, str]:
         """Special tokens stay out of the text, except for the tags that the parser is to look for."""
         tags = self.prompts.renderer.tags if layout.has_markup else ()
-        return {token for token, text in self.prompts.tokenizer.special.items() if text not in tags}
+        return {token: text for token, text in self.prompts.tokenizer.special.items() if text not in tags}
+
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self.prompts.tokenizer)
 
     @cached_property
     def _markup(self) -> frozenset[int]:

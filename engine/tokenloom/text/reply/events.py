@@ -54,6 +54,8 @@ class Delta:
     # streams that tool, a call is one piece. A call that a limit cuts off never reaches `tool_calls`.
     call_pieces: tuple[ToolCall, ...] = ()
     tokens: tuple[Token, ...]
+    # If log-probabilities were asked for: the tokens that spell the text, which they may trail by a little.
+    text_tokens: tuple[Token, ...] = ()
     scored: tuple[Token, ...]  # the prompt's, if their log-probabilities were asked for
     cached_tokens: int  # of the prompt
     finish: Finish | None = None
@@ -65,6 +67,7 @@ class Choice:
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
     tokens: tuple[Token, ...]
+    text_tokens: tuple[Token, ...] = ()
     finish_reason: FinishReason
 
 
@@ -120,6 +123,7 @@ def collect(deltas: Iterable[Delta]) -> Reply:
             reasoning="".join(delta.reasoning for delta in stream),
             tool_calls=tuple(call for delta in stream for call in delta.tool_calls),
             tokens=tuple(token for delta in stream for token in delta.tokens),
+            text_tokens=tuple(token for delta in stream for token in delta.text_tokens),
             finish_reason=finish.reason,
         )
         for stream, finish in zip(streams, finishes, strict=True)

@@ -1,6 +1,6 @@
 """Watches a stream of text for any of a few strings, holding back whatever might be the start of one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Watcher:
@@ -23,6 +23,29 @@ class Watcher:
         safe = min((possible_start(text, string) for string in self._strings), default=len(text))
         self.held = text[safe:]
         return text[:safe], None
+
+
+class Stops:
+    """A reply's stop strings, some of which may spell out a control token that the reply's text leaves out.
+
+    Such a token gets a stand-in: one character, which can match in a stop string and is taken out of the
+    text afterwards. Stand-ins are halves of surrogate pairs, since decoding never gives one of those.
+    """
+
+    def __init__(self, strings: tuple[str, ...], unwritten: Mapping[int, str], included: bool) -> None:
+        """The string that ends a reply may be `included` in it."""
+        named = [token for token, text in unwritten.items() if any(text in string for string in strings)]
+        self.stand_ins = dict(zip(named, map(chr, range(0xD800, 0xE000)), strict=False))
+        self.included, self._removed = included, dict.fromkeys(map(ord, self.stand_ins.values()))
+        self.as_given = {string: string for string in strings}  # by each string to watch for
+        for string in strings:
+            watched = string
+            for token, stand_in in self.stand_ins.items():
+                watched = watched.replace(unwritten[token], stand_in)
+            self.as_given[watched] = string
+
+    def without_stand_ins(self, text: str) -> str:
+        return text.translate(self._removed) if self._removed else text
 
 
 def possible_start(text: str, string: str) -> int:
