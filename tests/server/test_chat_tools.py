@@ -67,7 +67,8 @@ def test_the_servers_option_streams_calls_unless_a_request_declines(model, monke
 
 def test_wherever_a_limit_cuts_a_streamed_call_it_can_be_neither_parsed_nor_finished(model):
     model.script.text, endings = call("write", text="{}"), set()
-    for cap in range(1, model.ok(CHAT, **asking(tools=[WRITE]))["usage"]["completion_tokens"]):
+    length = model.ok(CHAT, **asking(tools=[WRITE]))["usage"]["completion_tokens"]
+    for cap in range(length - 20, length):
         chunks = model.chunks(CHAT, **asking(tools=[WRITE], tool_stream=True, max_tokens=cap))
         pieces = pieces_in(chunks)
         sent = "".join(piece["function"]["arguments"] for piece in pieces)

@@ -9,9 +9,11 @@ from tokenizers import Tokenizer, processors
 
 from scripted import save_family
 from serving import CHAT, TEXT, function, serve_here, user
-from tokenloom import RequestError
+from tokenloom import RequestError, SamplingParams
+from tokenloom.decoding.penalties import Penalties
 from tokenloom.options import Options
 from tokenloom.protocols.chat import ChatRequest
+from tokenloom.request import Request
 from tokenloom.service.service import Service
 from tokenloom.text.prompt.messages import NOT_TEXT, read_messages
 
@@ -55,12 +57,18 @@ def test_repeat_penalty_is_the_repetition_penalty_and_repeat_last_n_bounds_what_
     assert plain != penalised == written(coder, repetition_penalty=50)
     assert written(coder, repeat_penalty=50, repeat_last_n=0) == plain
     assert written(coder, repeat_penalty=50, repeat_last_n=99) == penalised
-    # With three tokens far ahead and a window of two, each comes back as soon as it has left the window.
-    favoured = {coder.id_of(letter): 90 for letter in "xyz"}
-    for speculate in (True, False):
-        cycle = written(coder, logit_bias=favoured, presence_penalty=2, repeat_last_n=2, speculate=speculate)
-        assert cycle == (cycle[:3] * 14)[:40]
-        assert set(cycle) == set("xyz")
+
+
+@pytest.mark.parametrize("window", range(9))
+def test_the_penalties_window_covers_the_latest_of_prompt_reply_and_guesses(window):
+    params = SamplingParams(repetition_penalty=2, frequency_penalty=1, repeat_last_n=window)
+    prompt, reply, guessed = [1, 2, 3], [3, 4, 4], (5, 4)
+    tokens, divisors, shifts = Penalties(Request(prompt=prompt, params=params, max_tokens=9)).edits(
+        prompt + reply, guessed
+    )
+    seen = [*prompt, *reply, *guessed][::-1][:window]
+    assert {token for token, divisor in zip(tokens, divisors, strict=True) if divisor == 2} == set(seen)
+    assert list(shifts) == [-seen[:5].count(token) for token in tokens]
 
 
 def test_a_seed_of_minus_one_is_random(coder):
