@@ -70,7 +70,7 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     n_predict: int | None = Field(None, ge=-1)  # llama-server's cap on the reply
-    n: int = Field(1, ge=1, le=limits.CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    n: int = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
     ignore_eos: bool = False
     speculate: bool = True
     cache_salt: str = ""
