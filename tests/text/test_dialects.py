@@ -117,6 +117,7 @@ LOOKALIKE = {"type": "int", "nullable": True, "minimum": "1", "format": None, "$
         matching(r"^\p{L}{2,3}[[:alpha:]\]a-z-]\u{1F600}\u00e9\b(?=a)\1$"),
         matching("^[a-z&&[^b]]$"),
         matching("/usr/"),
+        {"type": ["date"] * 9, "items": {"type": f"tuple[{'int,' * 9}]"}},
         {"type": "sting", "minimum": "few", "properties": {"a": 7}},
     ],
 )
@@ -156,9 +157,11 @@ def test_long_and_deep_schemas_take_linear_time():
     assert time.process_time() - start < 10
 
 
-def test_the_parts_of_an_older_drafts_tuple_count_towards_the_limit():
-    with pytest.raises(RequestError, match="parts"):
-        require_small({"items": [TEXT] * 6000}, "schema")
+def test_parts_count_towards_the_limits_wherever_a_dialect_puts_them():
+    many = [TEXT] * 11_000
+    for schema in ({"items": many[:6000]}, {"any_of": many}, {"$ref": "#/elsewhere/0", "elsewhere": many}):
+        with pytest.raises(RequestError, match=r"parts|objects"):
+            require_small(schema, "schema")
 
 
 def test_empty_properties_mean_no_arguments_at_the_top_and_any_keys_further_in():

@@ -29,6 +29,17 @@ def children(schema: Schema) -> Iterator[tuple[Path, Schema]]:
             yield (key,), value
 
 
+def objects(value: Any) -> Iterator[dict[str, Any]]:
+    """All that a JSON value holds, be they parts of a schema or data."""
+    todo = [value]
+    while todo:
+        if isinstance(value := todo.pop(), dict):
+            yield value
+            todo += value.values()
+        elif isinstance(value, list):
+            todo += value
+
+
 def require_small(schema: Schema, field: str) -> None:
     level, depth, parts = [schema], 0, 0
     while level:
@@ -40,6 +51,8 @@ def require_small(schema: Schema, field: str) -> None:
         limits.require_at_most(depth, limits.SCHEMA_DEPTH, "or more levels", field)
         limits.require_at_most(parts, limits.SCHEMA_PARTS, "or more parts", field)
         level = [child for part in level for _, child in children(part)]
+    # A reference makes a part of any object, wherever it is, and a dialect has other names for the children.
+    limits.require_at_most(sum(1 for _ in objects(schema)), 2 * limits.SCHEMA_PARTS, "objects", field)
 
 
 def replaced(schema: Schema, path: Path, part: Schema) -> Schema:

@@ -5,25 +5,21 @@
 Nothing here recurses along the schema, so any depth will do.
 """
 
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from tokenloom.text.dialects.keywords import RULES, Part
-from tokenloom.text.schemas import Path, Schema, children, referent
+from tokenloom.text.schemas import Path, Schema, children, objects, referent
 
 Places = dict[int, tuple[Part, Path]]  # by a part's id: the part that holds it, and where in that
 
 
 def standard(schema: Schema) -> Schema:
     """A copy. Grammars and parsers read this one, and the prompt shows the schema as it was sent."""
-    holder = [schema]
-    references = {
-        value for each in copy_within(holder) for key in ("$ref", "ref") if is_pointer(value := each.get(key))
-    }
-    if not isinstance(root := holder[0], dict):
+    if not isinstance(root := copied(schema), dict):
         return root
-    targets = {reference: referent({"$ref": reference}, root) for reference in references}
+    references = (each.get(key) for each in objects(root) for key in ("$ref", "ref"))
+    targets = {each: referent({"$ref": each}, root) for each in filter(is_pointer, references)}
     parts, places = [root], Places()
     for part in parts:  # the list grows as it is read
         for rule in RULES:
@@ -42,16 +38,17 @@ def standard(schema: Schema) -> Schema:
     return root
 
 
-def copy_within(holder: list[Any]) -> Iterator[Part]:
-    """Replaces all that the list holds with copies, and yields the objects among them."""
+def copied(value: Any) -> Any:
+    """Unlike `deepcopy`, this has no limit of depth, and what the value holds twice it copies twice."""
+    holder = [value]
     todo: list[Any] = [holder]
     while todo:
-        if isinstance(outer := todo.pop(), dict):
-            yield outer
+        outer = todo.pop()
         for key, inner in outer.items() if isinstance(outer, dict) else enumerate(outer):
             if isinstance(inner, dict | list):
                 outer[key] = inner.copy()
                 todo.append(outer[key])
+    return holder[0]
 
 
 def is_pointer(reference: Any) -> bool:

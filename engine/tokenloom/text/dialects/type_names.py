@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+from tokenloom.text.schemas import objects
+
 Part = dict[str, Any]
 
-LONGEST_NAME = 100  # which also bounds the parts that one name can become, and their depth
+LONGEST_NAME, MOST_PARTS = 100, 8  # a schema's limits count a name as one part, whatever it becomes
 # In lower case, and without a width: `int` stands for `Int32` too, and `varchar` for `VARCHAR(255)`.
 SPELLINGS: list[tuple[str, Part]] = [
     ("string str text char character varchar nvarchar bytes binary path file enum", {"type": "string"}),
@@ -36,14 +38,14 @@ def read_type(name: Any) -> Part | None:
     if name.endswith("?"):
         return read_union([name[:-1], "null"])
     if name.endswith("[]"):
-        return container("array", [name[:-2]])
+        return if_small(container("array", [name[:-2]]))
     if name.startswith("(") and name.endswith(")"):
         return read_type(name[1:-1])
     if generic := GENERIC.fullmatch(name):
         outer, inner = generic[1], split(generic[2], ",")
         if outer in ("optional", "union"):
             return read_union([*inner, "null"] if outer == "optional" else inner)
-        return container(outer, inner)
+        return if_small(container(outer, inner))
     plain = PLAIN.fullmatch(name)
     return dict(TYPES[plain[1]]) if plain and plain[1] in TYPES else None
 
@@ -57,7 +59,11 @@ def read_union(names: list[Any]) -> Part | None:
         return {}
     if all(option.keys() == {"type"} and isinstance(option["type"], str) for option in known):
         return {"type": list(dict.fromkeys(option["type"] for option in known))}
-    return {"anyOf": known}
+    return if_small({"anyOf": known})
+
+
+def if_small(part: Part | None) -> Part | None:
+    return part if len(list(objects(part))) <= MOST_PARTS else None
 
 
 def container(outer: str, inner: list[str]) -> Part | None:
