@@ -102,6 +102,12 @@ def test_the_loop_reports_in_order_and_its_history_only_grows(agent, folder):
     assert (folder / "a.py").read_bytes() == b"x = 3\r\nz = 2\r\n"
 
 
+def test_a_thinking_budget_is_sent_only_when_given(agent):
+    assert not {"thinking_budget", "chat_template_kwargs", "seed"} & agent([]).bodies[0].keys()
+    body = agent([], "--thinking-budget", 0).bodies[0]
+    assert (body["thinking_budget"], body["chat_template_kwargs"]) == (0, {"enable_thinking": False})
+
+
 def test_no_path_leads_out_of_the_folder(agent, folder):
     for name, target in (("link", "../secret"), ("up", ".."), ("dangling", "../new"), ("loop", "loop")):
         (folder / name).symlink_to(target)

@@ -72,6 +72,10 @@ def agent(
     max_turns: Annotated[int, flag("max_turns", "Calls to the model.", min=1)] = 12,
     run_seconds: Annotated[float, flag("run_seconds", "The time limit of the run tool.", min=0)] = 60,
     max_tokens: MaxTokens = 1024,
+    thinking_budget: Annotated[
+        int | None,
+        flag("thinking_budget", "The most of --max-tokens that is reasoning. 0 turns it off.", min=0),
+    ] = None,
     temperature: Temperature = 0,
     seed: Seed = None,
     as_json: Annotated[bool, flag("json", "Print each event as a line of JSON.", "--json")] = False,
@@ -91,9 +95,11 @@ def agent(
         *map(command_hook, filter(None, [hook])),
         permission(allowed, confirm if sys.stdin.isatty() else None),
     ]
-    sampling = {"max_tokens": max_tokens, "temperature": temperature} | (
-        {} if seed is None else {"seed": seed}
-    )
+    sampling: Json = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    if thinking_budget is not None:  # a server that has no such budget may still know the template's switch
+        switch = {"enable_thinking": thinking_budget > 0}
+        sampling |= {"thinking_budget": thinking_budget, "chat_template_kwargs": switch}
+    sampling = {name: value for name, value in sampling.items() if value is not None}
     unwind_on_signals()
     with ExitStack() as stack:
         if not url:

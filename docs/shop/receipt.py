@@ -1,0 +1,5 @@
+from till import total
+
+
+def change(prices, paid):
+    return paid - total(prices)
