@@ -77,6 +77,17 @@ def test_the_guard_errors_the_page_and_erasing_work_across_the_hop(server):
     assert server.metric("kv_blocks", state="cached") == 0
 
 
+def test_a_kept_response_is_found_on_whichever_replica_made_it(server):
+    for number in range(8):
+        ask = {"max_output_tokens": 4, "logit_bias": {"70": 100}}
+        first = server.ok("/v1/responses", input=f"Task {number}.", **ask)
+        second = server.ok("/v1/responses", input="More.", previous_response_id=first["id"], **ask)
+        server.ok("/v1/responses", input=[*user("Other."), {"id": second["output"][0]["id"]}], **ask)
+        assert server.http.get(f"/v1/responses/{second['id']}").json() == second
+    server.http.delete("/v1/cache")
+    assert server.http.get(f"/v1/responses/{second['id']}").status_code == 404
+
+
 def test_a_full_replica_passes_a_conversation_on_and_hang_ups_free_both(server):
     with ExitStack() as stack:
         for _ in range(10):

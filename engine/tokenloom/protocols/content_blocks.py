@@ -7,7 +7,7 @@ from typing import Literal
 
 from tokenloom.protocols.wire import Json, to_json
 from tokenloom.text.conversation import ToolCall
-from tokenloom.text.reply.events import Delta, Finish
+from tokenloom.text.reply.events import Delta, Finish, Token
 
 
 @dataclass(slots=True)
@@ -17,6 +17,9 @@ class Block:
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
     cut_off: bool = False  # by a limit. A call that was must never be run
+    tokens: list[Token] = field(
+        default_factory=list
+    )  # that spell a text, if log-probabilities were asked for
 
     @property
     def text(self) -> str:
@@ -80,6 +83,10 @@ class BlockAdapter(ABC):
                 block.index = len(self.blocks)
                 self.blocks.append(block)
                 yield from self.opened(block)
+            if block.kind == "text" and delta.text_tokens:  # which may come after their text
+                next(
+                    each for each in reversed(self.blocks) if each.kind == "text"
+                ).tokens += delta.text_tokens
             if text:
                 self.blocks[-1].pieces.append(text)
                 yield from self.grown(self.blocks[-1], text)

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from starlette.types import Message, Receive, Scope, Send
 
+from tokenloom.protocols.responses.ids import SESSION_DIGITS, is_reference, session_in
 from tokenloom.protocols.wire import Json, anthropic_error_body, error_body, json_response, sse
 from tokenloom.server.delivery import STALL_SECONDS, until_hang_up
 from tokenloom.server.errors import error_response, handle_errors
@@ -37,6 +38,29 @@ def session_of(api_key: str, body: bytes) -> str:
             turns = [words(turn.get("content")) for turn in turns[: first + 1]]
         opening = [request.get("cache_salt") or "", turns[:RAW_PROMPT_START]]
     return hashlib.sha256(ascii([api_key, opening]).encode()).hexdigest()
+
+
+def keeper_of(path: str, body: bytes) -> str | None:
+    """The session of the replica that keeps a response which the request points at, if it points at any."""
+    if not path.startswith("/v1/responses"):
+        return None
+    ids = path.split("/")
+    with suppress(ValueError, AttributeError, TypeError):
+        request = json.loads(body)
+        ids.append(request.get("previous_response_id"))
+        ids += [item.get("id") for item in request.get("input") if is_reference(item)]
+    return next(filter(None, map(session_in, ids)), None)
+
+
+def sessions_to_try(scope: Scope, body: bytes, most: int) -> list[str]:
+    """If its own replica is full, a session goes by other names, always in the same order.
+
+    They are short, since a response's id shows one, and must give away nothing about the key or the text.
+    """
+    if keeper := keeper_of(scope["path"], body):
+        return [keeper]
+    session = session_of(scope["api_key"], body)
+    return [hashlib.sha256(f"{session}-{at}".encode()).hexdigest()[:SESSION_DIGITS] for at in range(most)]
 
 
 def words(content: Any) -> Any:
@@ -116,11 +140,11 @@ def create_ingress(handle: Any, count: int) -> FastAPI:
         )
 
     async def answer(scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
-        """If its own replica is full, a session goes by other names, always in the same order."""
-        session, said = await asyncio.to_thread(session_of, scope["api_key"], body), None
-        for tries_left in reversed(range(TRIES_A_REPLICA * count)):
-            routed = handle.options(method_name="stream", stream=True, session_id=f"{session}-{tries_left}")
-            messages = routed.remote(passed_on(scope), body, insist=not tries_left)
+        sessions, said = await asyncio.to_thread(sessions_to_try, scope, body, TRIES_A_REPLICA * count), None
+        for tries, session in enumerate(sessions, 1):
+            routed = handle.options(method_name="stream", stream=True, session_id=session)
+            passed = {**passed_on(scope), "replica_session": session}
+            messages = routed.remote(passed, body, insist=tries == len(sessions))
             try:
                 async for said in messages:
                     yield said

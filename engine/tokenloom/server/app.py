@@ -7,17 +7,21 @@ import time
 from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Query, Response
+from fastapi import APIRouter, FastAPI, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from tokenloom.cache.prefix import scope_of
 from tokenloom.errors import GenerationError
 from tokenloom.inspector.routes import inspector_routes
 from tokenloom.inspector.trace import TraceRequest
 from tokenloom.protocols.anthropic import MessagesRequest
+from tokenloom.protocols.anthropic_models import model_card, model_list
 from tokenloom.protocols.chat import ChatRequest
 from tokenloom.protocols.completions import CompletionRequest
 from tokenloom.protocols.embeddings import embedding_routes
-from tokenloom.protocols.responses import ResponsesRequest
+from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
+from tokenloom.protocols.responses.routes import response_routes
+from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.protocols.tokens import token_routes
 from tokenloom.protocols.wire import Body, Json, Key, ReplyRequest
 from tokenloom.server.delivery import JobResponse
@@ -27,7 +31,7 @@ from tokenloom.service.jobs import JobBuilder
 from tokenloom.service.service import Service
 
 
-def reply_routes(jobs: JobBuilder, metrics: Metrics) -> APIRouter:
+def reply_routes(jobs: JobBuilder, metrics: Metrics, store: ResponseStore) -> APIRouter:
     router = APIRouter()
 
     def answer(body: ReplyRequest, api_key: str, stream: bool) -> Response:
@@ -46,8 +50,9 @@ def reply_routes(jobs: JobBuilder, metrics: Metrics) -> APIRouter:
         return answer(body, key, body.stream)
 
     @router.post("/v1/responses")
-    def responses(body: ResponsesRequest, key: Key) -> Response:
-        return answer(body, key, body.stream)
+    def responses(body: ResponsesRequest, key: Key, request: Request) -> Response:
+        turn = read_turn(body, key, store, jobs.prompts, request.scope.get("replica_session", ""))
+        return answer(turn, key, body.stream)
 
     @router.post("/v1/messages")
     def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
@@ -68,7 +73,7 @@ class Salted(Body, extra="forbid"):
     cache_salt: str = ""
 
 
-def status_routes(service: Service, counters: Metrics) -> APIRouter:
+def status_routes(service: Service, counters: Metrics, store: ResponseStore) -> APIRouter:
     router = APIRouter()
     card = {
         "id": service.name,
@@ -95,11 +100,11 @@ def status_routes(service: Service, counters: Metrics) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": cards}
+        return model_list(cards)
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return next((each for each in cards if each["id"] == name), card)
+        return model_card(next((each for each in cards if each["id"] == name), card))
 
     @router.get("/v1/stats")
     async def stats() -> Json:
@@ -107,7 +112,9 @@ def status_routes(service: Service, counters: Metrics) -> APIRouter:
 
     @router.delete("/v1/cache")
     def forget(key: Key, query: Annotated[Salted, Query()], body: Salted | None = None) -> Json:
-        memory, disk = service.forget(key, query.cache_salt or (body.cache_salt if body else ""))
+        salt = query.cache_salt or (body.cache_salt if body else "")
+        store.forget(scope_of(key, salt))
+        memory, disk = service.forget(key, salt)
         return {"deleted": True, "memory_blocks": memory, "disk_blocks": disk}
 
     return router
@@ -119,9 +126,10 @@ def create_app(service: Service) -> FastAPI:
     refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
     handle_errors(app)
-    metrics = Metrics(service.view)
-    app.include_router(reply_routes(service.jobs, metrics))
-    app.include_router(status_routes(service, metrics))
+    metrics, store = Metrics(service.view), ResponseStore(service.view.cache_ttl)
+    app.include_router(reply_routes(service.jobs, metrics, store))
+    app.include_router(response_routes(store, service.prompts))
+    app.include_router(status_routes(service, metrics, store))
     app.include_router(embedding_routes(service))
     app.include_router(token_routes(service.prompts))
     app.include_router(inspector_routes(service.name, service.prompts, service.view))

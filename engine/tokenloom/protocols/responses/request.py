@@ -1,0 +1,195 @@
+"""Reads a request: fetches the kept items that it points at, and makes a conversation of them all."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tokenloom import limits
+from tokenloom.cache.prefix import scope_of
+from tokenloom.errors import RequestError
+from tokenloom.protocols.chat import VERBOSITY
+from tokenloom.protocols.fields import COMPLETIONS_ONLY, EFFORTS, ChatFields, SamplingFields, read_output
+from tokenloom.protocols.responses.adapter import ResponsesAdapter
+from tokenloom.protocols.responses.history import History
+from tokenloom.protocols.responses.ids import is_reference, item_id, new_response_id
+from tokenloom.protocols.responses.store import ResponseStore
+from tokenloom.protocols.responses.toolbox import Toolbox
+from tokenloom.protocols.responses.truncation import truncated
+from tokenloom.protocols.wire import Json, Many
+from tokenloom.service.jobs import Job, JobSpec
+from tokenloom.text.conversation import Conversation, Message
+from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.text.prompt.messages import member
+
+MOST_ITEMS = 10 * limits.MESSAGES  # one message may be many items
+ECHOED = {
+    *("instructions", "metadata", "previous_response_id", "store", "truncation", "user"),
+    *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "temperature", "top_p"),
+    *("top_logprobs", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+}
+
+
+class ResponsesRequest(SamplingFields, ChatFields):
+    unsupported: ClassVar = (
+        SamplingFields.unsupported
+        | COMPLETIONS_ONLY
+        | dict.fromkeys(["background", "prompt", "conversation", "context_management", "moderation"], ())
+    )
+
+    input: str | Many[Json] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    parallel_tool_calls: bool = True
+    max_output_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=-1)  # chat's two names for it
+    max_tokens: int | None = Field(None, ge=-1)
+    text: Json = Field(default_factory=dict)
+    reasoning: Json = Field(default_factory=dict)
+    include: Many[str] = Field(default_factory=list)
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    prompt_cache_options: Json = Field(default_factory=dict)
+    # These are only echoed. `max_tool_calls` counts the calls that a server runs itself, and we run none.
+    metadata: Any = Field(default_factory=dict)
+    max_tool_calls: Any = None
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+
+    @property
+    def cap(self) -> int | None:
+        caps = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
+        return next((cap for cap in caps if cap is not None), None)
+
+    @property
+    def prewarm(self) -> bool:
+        return member(self.prompt_cache_options, "prewarm", bool, "prompt_cache_options", False)
+
+    @property
+    def scored(self) -> bool:
+        return "message.output_text.logprobs" in self.include or self.top_logprobs > 0
+
+
+def gather_items(body: ResponsesRequest, store: ResponseStore, scope: bytes) -> list[tuple[str, Json]]:
+    """The whole history, each item with the field that it came by."""
+
+    def not_kept(wanted: str, field: str, code: str) -> RequestError:
+        cause = "It was sent with store: false, or with another key or cache_salt, or it has been dropped."
+        cure = "Send the whole history in input."
+        return RequestError(f"{field} is {wanted[:100]!r}, which was not found. {cause} {cure}", field, code)
+
+    items = []
+    if body.previous_response_id:
+        if not (previous := store.get(scope, body.previous_response_id)):
+            raise not_kept(body.previous_response_id, "previous_response_id", "previous_response_not_found")
+        items = [("previous_response_id", item) for item in previous.items]
+    elif not body.input:
+        raise RequestError("input is required. Send a string, or at least one item.", "input")
+    sent = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    limits.require_at_most(len(items) + len(sent), MOST_ITEMS, "items", "input")
+    wanted = {
+        at: member(each, "id", str, f"input[{at}]") for at, each in enumerate(sent) if is_reference(each)
+    }
+    found = store.find_items(scope, set(wanted.values())) if wanted else {}
+    for at, item in enumerate(sent):
+        if at not in wanted:
+            items.append((f"input[{at}]", item))
+        elif wanted[at] in found:
+            items.append((f"input[{at}]", found[wanted[at]]))
+        else:
+            raise not_kept(wanted[at], f"input[{at}].id", "item_not_found")
+    # A short request could otherwise name one large item a great many times.
+    if len(set(wanted.values())) < len(wanted):
+        raise RequestError("input refers to the same item twice. Refer to each once.", "input")
+    return items
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A request together with the history that it stands for."""
+
+    body: ResponsesRequest
+    items: list[Json]
+    toolbox: Toolbox
+    conversation: Conversation
+    text: Json  # these two settings as the history has left them
+    reasoning: Json
+    budget: int | None
+    store: ResponseStore
+    scope: bytes
+    session: str
+
+    def job_spec(self) -> JobSpec:
+        body, output = self.body, read_output(member(self.text, "format", dict, "text", {}), "text.format")
+        rules = self.toolbox.rules(
+            body.tool_choice, parallel=body.parallel_tool_calls, output=output, thinking_budget=self.budget
+        )
+        return JobSpec(
+            [self.conversation],
+            body.sampling(max_tokens=body.cap, logprobs=body.top_logprobs if body.scored else None),
+            rules,
+            prompt_only=body.cap == 0 or body.prewarm,
+            streamed_tools=body.streamed_tools(self.conversation.tools),
+        )
+
+    def adapter(self, job: Job) -> ResponsesAdapter:
+        body, response_id = self.body, new_response_id(self.session)
+        head = {name: getattr(body, name) for name in sorted(ECHOED)} | {
+            "id": response_id,
+            "model": job.model,
+            "background": False,
+            "max_output_tokens": None if body.cap == -1 else body.cap,
+            "reasoning": {"effort": None, "summary": None} | self.reasoning,
+            "text": {"format": {"type": "text"}} | self.text,
+            "service_tier": "priority" if body.sampling().priority else "default",
+        }
+        keep = None
+        if body.store:
+            named = [
+                item | {"id": str(item.get("id") or item_id("item", response_id, index))}
+                for index, item in enumerate(self.items)
+            ]
+            keep = self.store.keeper(self.scope, named)
+        return ResponsesAdapter(head, self.toolbox.addresses, keep, body.prewarm)
+
+
+def read_turn(
+    body: ResponsesRequest, api_key: str, store: ResponseStore, prompts: PromptBuilder, session: str = ""
+) -> Turn:
+    scope, toolbox = scope_of(api_key, body.cache_salt), Toolbox(body.tools)
+    history, items = History(toolbox), gather_items(body, store, scope)
+    said = history.read(items)
+    text, reasoning = body.text | history.settings["text"], body.reasoning | history.settings["reasoning"]
+    effort = member(reasoning, "effort", str, "reasoning", "")
+    budget = body.budget(EFFORTS.get(effort))
+    messages = instructed(as_reasoning_asks(said, reasoning), body.instructions, text)
+    if not messages:
+        raise RequestError("input holds nothing that the model can read. Add a message.", "input")
+    conversation = Conversation(messages, toolbox.tools, body.template_options(budget, effort), field="input")
+    if body.truncation == "auto":
+        conversation = truncated(conversation, prompts)
+    whole = [item for _, item in items]
+    return Turn(body, whole, toolbox, conversation, text, reasoning, budget, store, scope, session)
+
+
+def as_reasoning_asks(messages: list[Message], reasoning: Json) -> list[Message]:
+    for name, harmless in (("mode", "standard"), ("experimental", None)):
+        if reasoning.get(name) and reasoning[name] != harmless:
+            raise RequestError(f"reasoning.{name} is not supported. Leave it out.", f"reasoning.{name}")
+    if reasoning.get("context") != "current_turn":
+        return messages
+    question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
+    return [replace(message, reasoning="") for message in messages[:question]] + messages[question:]
+
+
+def instructed(messages: list[Message], instructions: str | None, text: Json) -> tuple[Message, ...]:
+    """Open models have no setting for verbosity, so they are asked in words."""
+    if (verbosity := member(text, "verbosity", str, "text", "medium")) not in (*VERBOSITY, "medium"):
+        raise RequestError("text.verbosity must be low, medium or high.", "text.verbosity")
+    return (
+        *(Message("system", said) for said in (instructions, VERBOSITY.get(verbosity)) if said),
+        *messages,
+    )
