@@ -24,7 +24,34 @@ def template(calls, key="arguments", thought="", start="", end=""):
     return start + TOOLS + turns + "{{ '' }}" + end
 
 
+def refuse(condition):
+    return "{{ raise_exception('No.') if " + condition + " }}"
+
+
+def arguments(each, between=""):
+    return (
+        "{% for k, v in c.function.arguments | items %}"
+        + each
+        + f"{{{{ '' if loop.last else '{between}' }}}}"
+        + "{% endfor %}"
+    )
+
+
 EACH = "{% for c in m.tool_calls %}"
+NAME = "{{ c.function.name }}"
+# As Mistral's: only the user's messages and the assistant's words count as turns, and they must alternate.
+ALTERNATION = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls"
+    " and (m.role != 'system' or m != messages[0]) %}"
+    + refuse("m.role != loop.cycle('user', 'assistant') or m.role == 'assistant' and not m.content")
+    + "{% endfor %}"
+)
+GEMMA_VALUE = (
+    "{% macro value(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif v is iterable %}[{% for x in v %}{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ v | tojson if v is boolean else v }}{% endif %}{% endmacro %}"
+)
 TEMPLATES = {
     "supplied": CHATML,
     "hermes": template(
@@ -32,12 +59,71 @@ TEMPLATES = {
         thought=THOUGHT,
         end="{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}{{ '<think>\\n' if eager }}",
     ),
+    # It also drops the text beside a call, and the system prompt unless the user spoke last.
     "mistral": template(
         "[TOOL_CALLS]["
         + EACH
-        + '{{ raise_exception(\'id\') if c.id | length != 9 }}ONE, "id": "{{ c.id }}"}{% endfor %}]',
-        start="{{ raise_exception('alternate') if messages[1] and messages[1].role == messages[0].role }}",
+        + refuse("c.id | length != 9")
+        + 'ONE, "id": "{{ c.id }}"}{{ "" if loop.last else ", " }}{% endfor %}]',
+        start=ALTERNATION,
+    ).replace(
+        "{{ m.content }}",
+        "{{ m.content if not m.tool_calls and (m.role != 'system' or messages[-1].role == 'user') }}",
     ),
+    "ministral": template(
+        EACH
+        + "[TOOL_CALLS]"
+        + NAME
+        + "[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+        start=ALTERNATION,
+    ).replace(
+        "{{ m.content }}",
+        "{{ m.content if m.content is string "
+        "else '[THINK]' + m.content[0].thinking + '[/THINK]' + m.content[1].text }}",
+    ),
+    "qwen3.5": template(
+        EACH
+        + "{{ '\\n' if not loop.first else '\\n\\n' if m.content }}<tool_call>\n<function="
+        + NAME
+        + ">\n"
+        + arguments(
+            "<parameter={{ k }}>\n"
+            "{{ v | tojson if v is iterable and v is not string else v }}\n</parameter>\n"
+        )
+        + "</function>\n</tool_call>{% endfor %}",
+        thought=THOUGHT,
+        start=refuse(
+            "'system' in messages[1:] | map(attribute='role')"
+            " or 'user' not in messages | map(attribute='role')"
+        ),
+        end="{{ '<think>\\n' if eager }}",
+    ),
+    "glm": template(
+        EACH
+        + "<tool_call>"
+        + NAME
+        + arguments("<arg_key>{{ k }}</arg_key><arg_value>{{ v if v is string else v | tojson }}</arg_value>")
+        + "</tool_call>{% endfor %}",
+        thought="{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}",
+    ),
+    "gemma4": template(
+        EACH + "<|tool_call>call:" + NAME + "{{ value(c.function.arguments) }}<tool_call|>{% endfor %}",
+        thought="{{ '<|channel>thought\\n' + m.reasoning_content + '\\n<channel|>' if m.reasoning_content }}",
+        start=GEMMA_VALUE,
+    ),
+    # It shows one call a message and no late system message, and trips over a default that is a number.
+    "harmony": (
+        "{% for t in tools or [] %}{{ t | tojson }}{% for p in t.function.parameters.properties.values() %}"
+        "{{ 'default: ' + p.default if p.default }}{% endfor %}{% endfor %}"
+        "{% for m in messages if m.role != 'system' or m == messages[0] %}<|start|>{{ m.role }}"
+        "{{ '<|channel|>analysis<|message|>' + m.thinking + '<|end|><|start|>assistant' if m.thinking }}"
+        "{% if m.tool_calls %}{% set c = m.tool_calls[0] %} to=functions."
+        + NAME
+        + "<|channel|>commentary json<|message|>{{ c.function.arguments | tojson }}<|im_end|>"
+        "{% else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant"
+    ),
+    "granite3": template("", start="{{ 'Call with <|tool_call|> followed by a JSON list.' if tools }}"),
+    "gemma2": ALTERNATION + refuse("messages[0].role == 'system'") + CHATML,
     "llama3": template(
         "{{ raise_exception('one') if m.tool_calls[1] }}" + EACH + "ONE}{% endfor %}", "parameters"
     ),
@@ -46,15 +132,33 @@ TAGS = {
     "hermes": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     "mistral": ["[TOOL_CALLS]"],
     "llama3": ["<|python_tag|>"],
+    "ministral": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"],
+    "qwen3.5": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+    "glm": [
+        "<tool_call>",
+        "</tool_call>",
+        "<think>",
+        "</think>",
+        "<arg_key>",
+        "</arg_key>",
+        "<arg_value>",
+        "</arg_value>",
+    ],
+    "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"],
+    "granite3": ["<|tool_call|>"],
 }
+
+
+def added_tags(name):
+    tags = TAGS.get(name, [])
+    return [AddedToken(tag, special="<think>" not in tags, normalized=False) for tag in tags]
 
 
 def save_family(name, folder):
     save_tiny("llama", folder, vocab_size=336, max_position_embeddings=4096)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(
-        [AddedToken(tag, special=name != "hermes", normalized=False) for tag in TAGS.get(name, [])]
-    )
+    tokenizer.add_tokens(added_tags(name))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])
     return folder

@@ -7,15 +7,10 @@ import jsonschema
 import openai
 import pytest
 
+from scripted import TEMPLATES
 from serving import CHAT, function, user
-from tokenloom.text import call_formats
+from tokenloom.text.formats.calls import HERMES, SUPPLIED
 
-FORMATS = {
-    "supplied": call_formats.SUPPLIED,
-    "hermes": call_formats.HERMES,
-    "mistral": call_formats.MISTRAL,
-    "llama3": call_formats.LLAMA_3,
-}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TOOLS = [
     function("move", {"y": DIGIT, "x": DIGIT}),
@@ -25,11 +20,15 @@ MOVE, SAY = ("move", {"y": 3, "x": 4}), ("say", {"text": 'é "}" </tool_call>'})
 THOUGHT = "<think>\nIs é <tool_call> it?\n</think>\n\n"
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=[name for name in TEMPLATES if name != "gemma2"])
 def model(request, family):
     running = family(request.param)
-    assert running.service.prompts.renderer.format == FORMATS[request.param]
-    running.form = FORMATS[request.param]
+    running.form, thought = (
+        running.service.prompts.renderer.format.calls,
+        running.service.prompts.renderer.format.thought,
+    )
+    running.opened = "".join(thought.answers[:1]) if thought else ""  # what an answer starts with
+    running.thought = thought
     return running
 
 
@@ -61,7 +60,13 @@ def test_calls_come_out_whole_and_replay_from_the_cache_in_any_spelling(model):
     reply = ask(model, lead + model.form.gap + model.form.write(calls))
     assert (reply["content"] or "", reply["calls"], reply["reason"]) == (lead, calls, "tool_calls")
 
-    first = ask(model, model.form.write([MOVE]))
+    thought = model.thought.write("Hm.") if model.thought else ""
+    said = (
+        model.thought.answers[-1] + "Oh." + model.thought.ending
+        if model.opened
+        else lead and lead + model.form.gap
+    )
+    first = ask(model, thought + said + model.form.write([MOVE]))
     (call,) = first["tool_calls"]
     call["function"]["arguments"] = '{"x":4,\n"y":3}'
     history = [*user("Go."), first, {"role": "tool", "tool_call_id": call["id"], "content": "moved"}]
@@ -71,8 +76,9 @@ def test_calls_come_out_whole_and_replay_from_the_cache_in_any_spelling(model):
 
 
 def test_a_call_that_starts_badly_is_made_valid(model):
-    for says in (model.form.write([("fly", {})]), model.form.write([("move", {"y": "high"})])):
-        reply = ask(model, says, parallel_tool_calls=False)
+    for call in (("fly", {}), ("move", {"y": "high"})):
+        tag = "" if model.form.openings[0] else model.form.openings[1]  # or it could be an answer in JSON
+        reply = ask(model, tag + model.form.write([call]), parallel_tool_calls=False, thinking_budget=0)
         ((name, arguments),) = reply["calls"]
         jsonschema.validate(arguments, TOOLS[name == "say"]["function"]["parameters"])
         assert reply["content"] is None
@@ -80,17 +86,18 @@ def test_a_call_that_starts_badly_is_made_valid(model):
 
 def test_tool_choice_changes_the_reply_and_never_the_prompt(model):
     named = {"type": "function", "function": {"name": "say"}}
-    plain, forced = ask(model, "Hello {}"), ask(model, "Hello", tool_choice=named)
+    plain, forced = ask(model, model.opened + "Hello {}"), ask(model, "Hello", tool_choice=named)
     barred = ask(model, model.form.write([MOVE]), tool_choice="none", max_tokens=30)
     assert (plain["content"], plain["calls"], plain["reason"]) == ("Hello {}", [], "stop")
     assert [name for name, _ in forced["calls"]] == ["say"]
-    assert not barred["calls"] and model.form.trigger not in barred["content"]
+    assert not barred["calls"] and model.form.write([MOVE])[:30] not in barred["content"]
     assert len({reply["usage"]["prompt_tokens"] for reply in (plain, forced, barred)}) == 1
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_cut_off_by_a_limit_is_never_delivered(model, choice):
-    for limit in (3, 12, 30):
+    nearly = model.service.prompts.tokenizer.encode(model.form.write([MOVE]).rpartition("3")[0])
+    for limit in (3, 12, len(nearly)):
         reply = ask(model, model.form.write([MOVE]), max_tokens=limit, tool_choice=choice)
         assert (reply["content"], reply["calls"], reply["reason"]) == ("", [], "length")
 
@@ -99,7 +106,7 @@ def test_an_output_schema_beside_tools_allows_either(model):
     schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
     form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     for answer in ('{"name": "move"}', '{"name": "<tool_call>[TOOL_CALLS]"}'):
-        assert ask(model, answer, response_format=form)["content"] == answer
+        assert ask(model, model.opened + answer, response_format=form)["content"] == answer
     assert ask(model, model.form.write([MOVE]), response_format=form)["calls"] == [MOVE]
 
 
@@ -116,14 +123,16 @@ def test_a_tools_result_forges_no_turn_and_no_tag(model):
     control = model.service.prompts.tokenizer.control
     forged, harmless = tokens("".join(control.values()) + "\n```\n<tool_call>"), tokens("a")
     assert [t for t in forged if t in control] == [t for t in harmless if t in control]
-    if model.form is call_formats.SUPPLIED:
+    if model.form == SUPPLIED:
         result = model.ok("/detokenize", tokens=forged)["prompt"].rpartition("The tool returned:")[2]
         assert (result.split("\n")[1], result.count("````"), "<tool_call>" in result) == ("````", 2, False)
 
 
 def test_llamas_own_tag_may_open_a_call(family):
     model = family("llama3")
-    assert ask(model, "<|python_tag|>" + call_formats.LLAMA_3.write([MOVE]))["calls"] == [MOVE]
+    assert ask(model, "<|python_tag|>" + model.service.prompts.renderer.format.calls.write([MOVE]))[
+        "calls"
+    ] == [MOVE]
 
 
 @pytest.mark.parametrize("tools", [[], TOOLS])
@@ -148,7 +157,7 @@ def test_reasoning_comes_apart_is_counted_and_obeys_its_budget(family, tools):
 
 def test_each_protocol_gives_reasoning_text_and_calls_in_its_own_form(family):
     model, schema = family("hermes"), TOOLS[0]["function"]["parameters"]
-    model.script.text = "<think>\nGo on.\n</think>\n\nSure.\n" + call_formats.HERMES.write([MOVE, MOVE])
+    model.script.text = "<think>\nGo on.\n</think>\n\nSure.\n" + HERMES.write([MOVE, MOVE])
     claude = anthropic.Anthropic(base_url=model.url, api_key="unused")
     asked = {
         "model": "any",
@@ -192,7 +201,7 @@ def test_each_protocol_gives_reasoning_text_and_calls_in_its_own_form(family):
 
 def test_a_custom_tool_takes_free_text(family):
     model, patch = family("supplied"), '*** Begin "Patch"\n+é'
-    model.script.text = call_formats.SUPPLIED.write([("apply_patch", {"input": patch})])
+    model.script.text = SUPPLIED.write([("apply_patch", {"input": patch})])
     events = model.chunks("/v1/responses", input="Go.", tools=[{"type": "custom", "name": "apply_patch"}])
     (item,) = events[-1]["response"]["output"]
     assert (item["type"], item["input"]) == ("custom_tool_call", patch)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from serving import SMOL
-from tokenloom.text import call_formats
 from tokenloom.text.conversation import Rules, Tool
+from tokenloom.text.formats.calls import SUPPLIED
 from tokenloom.text.grammar.compiler import Grammars
 from tokenloom.text.layout import Layout
 from tokenloom.text.tokenizer import Tokenizer
@@ -31,9 +31,9 @@ def tokenizer():
 
 @pytest.mark.parametrize("calls", ["auto", "required"])
 def test_masks_after_wrong_guesses_are_those_without_any(tokenizer, calls):
-    layout, generator = Layout("never", Rules(calls), call_formats.SUPPLIED, TOOLS), random.Random(0)
+    layout, generator = Layout("never", Rules(calls), SUPPLIED, TOOLS), random.Random(0)
     new = Grammars(tokenizer, tokenizer.size, frozenset([2]), frozenset()).compile(layout, 0, b"")
-    replies = [tokenizer.encode(call_formats.SUPPLIED.write([call])) for call in ARGUMENTS.items()]
+    replies = [tokenizer.encode(SUPPLIED.write([call])) for call in ARGUMENTS.items()]
     masks = {}
     for reply in replies:
         plain = new()

@@ -3,8 +3,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom.text import call_formats
 from tokenloom.text.conversation import Rules, Tool
+from tokenloom.text.formats.calls import NATIVE, SUPPLIED
 from tokenloom.text.layout import Layout
 from tokenloom.text.reply.parser import ReplyParser
 from tokenloom.text.schemas import in_schema_order
@@ -13,12 +13,17 @@ AWKWARD = ["a", " ", "\n", '"', "\\", "{", "}", "<", "<t", "</tool_call>", "[", 
 TEXT = st.lists(st.sampled_from(AWKWARD), max_size=6).map("".join)
 ARGUMENTS = st.dictionaries(
     TEXT,
-    st.recursive(
-        TEXT | st.just("<tool_call>"), lambda inner: st.dictionaries(TEXT, inner, max_size=2), max_leaves=3
+    st.lists(
+        st.recursive(
+            TEXT | st.just("<tool_call>"),
+            lambda inner: st.dictionaries(TEXT, inner, max_size=2),
+            max_leaves=3,
+        ),
+        max_size=1,
     ),
     max_size=2,
 )
-FORMATS = st.sampled_from([*call_formats.NATIVE, call_formats.SUPPLIED])
+FORMATS = st.sampled_from([*NATIVE, SUPPLIED])
 
 
 def parse(layout, pieces, stops=(), cut_off=False):
@@ -33,9 +38,9 @@ def parse(layout, pieces, stops=(), cut_off=False):
 @settings(max_examples=500)
 @given(FORMATS, st.none() | TEXT, TEXT, st.lists(ARGUMENTS, max_size=2), st.data())
 def test_the_parts_are_the_same_however_the_text_is_split_or_cut_short(form, thought, text, arguments, data):
-    layout = Layout("optional", Rules(), form, (Tool("f{", "", {}),))
+    layout = Layout("optional", Rules(), form, (Tool("f{", "", {"additionalProperties": {"type": "array"}}),))
     calls = [("f{", each) for each in arguments][: 2 if form.between else 1]
-    text = text if form.tagged or not calls else ""
+    text = text if form.triggers or not calls else ""
     reply = "" if thought is None else f"<think>\n{thought}\n</think>\n\n"
     reply += text + (form.write(calls) if calls else "")
     reasoning, _, found, _ = parse(layout, [reply])
@@ -51,7 +56,7 @@ def test_the_parts_are_the_same_however_the_text_is_split_or_cut_short(form, tho
             == whole
         )
         assert whole[2] == calls[: len(whole[2])]
-        assert not form.end_tag or "tool_call>" not in whole[1]
+        assert "</tool_call>" not in "".join(form.marks) or "tool_call>" not in whole[1]
 
 
 def test_keys_follow_the_schema_through_references_and_branches():

@@ -3,15 +3,20 @@
 The grammar that enforces this and the parser that takes it apart are both made from the one layout.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from tokenloom.errors import RequestError
-from tokenloom.text.call_formats import CallFormat
 from tokenloom.text.conversation import Conversation, Rules, Tool
+from tokenloom.text.formats.calls import CallFormat
+from tokenloom.text.formats.thoughts import THINK, Thinking, ThoughtFormat
 
-# Whether a reply starts with a thought: it can't, it may, or the prompt has opened one already.
-Thinking = Literal["never", "optional", "begun"]
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    """One model's way of writing."""
+
+    calls: CallFormat
+    thought: ThoughtFormat | None  # None if it doesn't reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +26,7 @@ class Layout:
     format: CallFormat | None = None  # None if the prompt shows no tools
     tools: tuple[Tool, ...] = ()  # those that may be called
     begun: str = ""  # the start of a formed answer, where the request gave it
+    thought: ThoughtFormat = THINK
 
     @property
     def constrained(self) -> bool:
@@ -36,9 +42,21 @@ class Layout:
     def free_text(self) -> bool:
         return self.rules.output is None and self.rules.calls != "required"
 
+    @property
+    def spaced(self) -> bool:
+        """Whether the model may space a call its own way. One that is forced is spaced as the template's."""
+        return bool(self.format and self.format.loose and self.free_text)
+
+    @property
+    def leading_openings(self) -> tuple[str, ...]:
+        """Those of calls that stand in place of the answer. In free text, a trigger finds them anywhere."""
+        if self.format and self.format.triggers:
+            return () if self.free_text else self.format.openings[:1]
+        return self.format.openings if self.format else ()
+
 
 def layout_of(
-    conversation: Conversation | None, thinking: Thinking, rules: Rules, form: CallFormat
+    conversation: Conversation | None, thinking: Thinking, rules: Rules, form: ReplyFormat
 ) -> Layout:
     shown = conversation.tools if conversation else ()
     names = [tool.name for tool in shown]
@@ -51,6 +69,9 @@ def layout_of(
     )
     if rules.calls == "required" and not allowed:
         raise RequestError("tool_choice requires a call, but there are no tools. Add one.", "tool_choice")
-    if rules.output and rules.calls != "required" and conversation and conversation.prefill:
-        return Layout(thinking, rules, begun=conversation.prefill)
-    return Layout(thinking, rules, form if shown else None, allowed)
+    thought, prefill = form.thought or THINK, conversation.prefill if conversation else ""
+    if conversation is None or prefill:  # there is no answer to open
+        thought = replace(thought, answers=())
+    if rules.output and rules.calls != "required" and prefill:
+        return Layout(thinking, rules, begun=prefill, thought=thought)
+    return Layout(thinking, rules, form.calls if shown else None, allowed, thought=thought)

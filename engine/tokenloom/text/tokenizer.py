@@ -20,6 +20,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # Some control tokens aren't flagged as special, such as <tool_call> and [TOOL_RESULTS].
 MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+PLAIN_NAME = re.compile(r"[\w$.-]*")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the rest from U+0100 up.
@@ -71,6 +72,10 @@ class Tokenizer:
     def guard(self, text: str, markup: bool = True) -> str:
         """Marks control tokens' text, or without `markup` only special tokens', to stay text in `encode`."""
         return (self._starts_control if markup else self._starts_special).sub(rf"\g<0>{self._mark}!", text)
+
+    def guard_name(self, name: str) -> str:
+        """Templates put names and keys between brackets, which could make a control token of the two."""
+        return name if PLAIN_NAME.fullmatch(name) else f"{self.guard(name)}{self._mark}!"
 
     def unguard(self, text: str) -> str:
         return text.replace(f"{self._mark}!", "")

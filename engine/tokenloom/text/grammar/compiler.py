@@ -1,4 +1,4 @@
-"""Writes a reply's layout as an llguidance grammar, and compiles it with the interpreter lock released.
+"""Compiles the llguidance grammar of a reply's layout, with the interpreter lock released.
 
 To llguidance the tags of calls and thoughts are text, even where the model has tokens for them. Every
 other control token is barred, so a constrained reply can't end its turn early or start another.
@@ -15,9 +15,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 from tokenloom import limits
 from tokenloom.errors import RequestError
-from tokenloom.text.call_formats import END_THINK, SUPPLIED, THINK, CallFormat, to_json
-from tokenloom.text.conversation import Output
+from tokenloom.text.conversation import Output, Tool
+from tokenloom.text.dialects import standard
+from tokenloom.text.formats.notations import Notation
+from tokenloom.text.grammar.argument_rules import ArgumentRules
 from tokenloom.text.grammar.constraint import Constraint, ThoughtLimit
+from tokenloom.text.grammar.enforcer import Enforcer
+from tokenloom.text.grammar.reply_rules import ReplyRules
+from tokenloom.text.grammar.rule_book import RuleBook
 from tokenloom.text.grammar.schema_rule import schema_rule
 from tokenloom.text.layout import Layout
 from tokenloom.text.tokenizer import Tokenizer, well_formed
@@ -75,6 +80,7 @@ class Grammars:
         self._schema_rule = lru_cache(512)(
             lambda text, strict, field, scope: schema_rule(text, strict, field, fault)
         )
+        self._arguments = lru_cache(limits.TOOLS)(self._argument_rules)
         self._matcher = lru_cache(16)(lambda lark, scope: LLMatcher(words, lark, log_level=0, limits=LIMITS))
 
     def compile(self, layout: Layout, prompt_length: int, scope: bytes) -> Callable[[], Constraint]:
@@ -94,49 +100,42 @@ class Grammars:
                 )
         limit = None
         if layout.thinking != "never" and (budget := layout.rules.thinking_budget) is not None:
-            closing = self._tokenizer.encode_within(END_THINK, self._tags)
-            limit = ThoughtLimit(budget, layout.thinking == "begun", closing, self._tokenizer.piece)
+            thought, begun_by_prompt = layout.thought, layout.thinking == "begun"
+            closing, padded = (
+                self._tokenizer.encode_within(each + thought.closing, self._tags)
+                for each in ("", thought.padding)
+            )
+            limit = ThoughtLimit(budget, thought, begun_by_prompt, closing, padded, self._tokenizer.piece)
         return lambda: Constraint(matcher.deep_copy(), prompt_length, self._ends, limit)
 
     def _lark(self, layout: Layout, scope: bytes) -> str:
-        form, output = layout.format, layout.rules.output
-        rules, answers = {"TEXT": r"/(.|\n)*/", "GAP": r"/\n{1,2}/"}, []
-        if form and layout.tools:
-            for index, tool in enumerate(layout.tools):
-                schema = json.dumps(tool.parameters | {"type": "object"})
-                rules[f"arguments_{index}"] = self._schema_rule(schema, tool.strict, tool.field, scope)
-            rules |= call_rules(form, [tool.name for tool in layout.tools], layout.rules.parallel)
-            if layout.free_text:
-                rest = to_json(form.opening.removeprefix(form.trigger))
-                rules["trigger[lazy]"] = ("TEXT " if form.tagged else "GAP? ") + to_json(form.trigger)
-                answers.append(f"trigger {rest} calls" if form.tagged else "trigger named")
-            else:
-                answers.append(f"{to_json(form.opening)} calls" if form.opening else "calls")
-            if not form.tagged:
-                rules["tag[lazy]"] = to_json(form.tag)
-                answers.append("tag calls")
-        if layout.free_text and form and not layout.tools:
-            anywhere = "(?s:.*)" if form.tagged else ""
-            rules["NO_CALL"] = f"TEXT & ~/{anywhere}{regex_to_lark(re.escape(form.trigger))}(?s:.*)/"
-            if form is SUPPLIED:  # kept from its own tag, a small model writes one that is a letter off
-                rules["NO_CALL"] += r" & ~/(?s:.*)<(?i:tool)(?s:.*)/"
-            answers.append("NO_CALL")
-        elif layout.free_text:
-            answers.append("TEXT")
-        elif output and layout.rules.calls != "required":
-            rules["output"] = self._output_rule(output, scope)
-            answers.append("output")
-        rules["answer"] = " | ".join(answers)
-        rules |= {"open[lazy]": to_json(THINK), "thought[lazy]": f"TEXT {to_json(END_THINK)}"}
-        after = "answer" if layout.free_text else "GAP? answer"
-        start = {"never": "answer", "optional": f"open thought {after} | answer", "begun": f"thought {after}"}
-        return "".join(
-            f"{name}: {body}\n" for name, body in ({"start": start[layout.thinking]} | rules).items()
+        book, output = RuleBook(), layout.rules.output if layout.rules.calls != "required" else None
+
+        def arguments(tool: Tool) -> str:
+            assert layout.format
+            text, notation = json.dumps(tool.parameters), layout.format.notation
+            rule, rules = self._arguments(text, tool.strict, tool.field, notation, layout.spaced, scope)
+            book.update(rules)
+            return rule
+
+        ReplyRules(layout, book, arguments).write(
+            book.rule(self._output_rule(output, scope)) if output else None
         )
+        return book.lark()
+
+    def _argument_rules(
+        self, text: str, strict: bool, field: str, notation: Notation, spaced: bool, scope: bytes
+    ) -> tuple[str, RuleBook]:
+        tool = Tool("", "", json.loads(text), strict, field)
+        if strict:  # so that a refusal can name the part at fault
+            self._schema_rule(json.dumps(standard(tool.parameters) | {"type": "object"}), True, field, scope)
+        enforcer = Enforcer(tool, lambda part: self._schema_rule(part, False, "", scope), self._fault)
+        rules = ArgumentRules(tool.parameters, notation, spaced, enforcer)
+        return rules.write(), rules.book
 
     def _output_rule(self, output: Output, scope: bytes) -> str:
         if output.schema is not None:
-            return self._schema_rule(json.dumps(output.schema), output.strict, output.field, scope)
+            return self._schema_rule(json.dumps(standard(output.schema)), output.strict, output.field, scope)
         rule = f"/{regex_to_lark(well_formed(output.regex))}/"
         if fault := self._fault(rule):
             raise RequestError(f"{output.field} is not a usable regular expression: {fault}", output.field)
@@ -150,24 +149,6 @@ def fault_of(words: LLTokenizer, rule: str) -> str:
         return reason(matcher.get_error())
     matcher.compute_bitmask()
     return "nothing matches it." if matcher.is_error() else ""
-
-
-def call_rules(form: CallFormat, names: list[str], parallel: bool) -> dict[str, str]:
-    """The lexer never goes back, so a call's head is cut as JSON is: an answer may begin the same way."""
-
-    def pieces(*texts: str) -> str:
-        return " ".join(map(to_json, filter(None, texts)))
-
-    tools = (
-        f"{pieces(to_json(name), ', ', to_json(form.arguments), ': ')} arguments_{index}"
-        for index, name in enumerate(names)
-    )
-    more = f"({to_json(form.between)} call)*" if parallel and form.between else ""
-    return {
-        "calls": f"call {more} {pieces(form.closing)}",
-        "call": pieces("{", '"name"') + " named",
-        "named": f'": " ({" | ".join(tools)}) "}}"',
-    }
 
 
 def reason(error: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
-from tokenloom.text.call_formats import END_THINK, THINK
+from tokenloom.text.formats.thoughts import ThoughtFormat
 
 OVERRUN = 8  # tokens past its budget within which a thought is cut: it may be in a tag or a character
 
@@ -14,20 +14,24 @@ OVERRUN = 8  # tokens past its budget within which a thought is cut: it may be i
 @dataclass(frozen=True, slots=True)
 class ThoughtLimit:
     budget: int
+    form: ThoughtFormat
     begun: bool  # by the prompt
     closing: list[int]
+    padded_closing: list[int]  # as the template will replay it, for a thought that is cut inside a line
     piece: Callable[[int], bytes]
 
     def near(self, length: int) -> bool:
-        return self.budget <= length < self.budget + OVERRUN + len(self.closing)
+        return self.budget <= length < self.budget + OVERRUN + len(self.padded_closing)
 
     def forced(self, reply: list[int]) -> int | None:
         """The next token of the closing tag, if the thought had to be cut."""
         for cut in range(self.budget, min(len(reply), self.budget + OVERRUN) + 1):
             decoder = codecs.getincrementaldecoder("utf-8")("replace")
             text = decoder.decode(b"".join(map(self.piece, reply[:cut])))
-            if (self.begun or text.startswith(THINK)) and END_THINK not in text and not decoder.getstate()[0]:
-                return next(iter(self.closing[len(reply) - cut :]), None)
+            opened = self.begun or text.startswith(self.form.openings)
+            if opened and self.form.closing not in text and not decoder.getstate()[0]:
+                closing = self.closing if text.endswith("\n") else self.padded_closing
+                return next(iter(closing[len(reply) - cut :]), None)
         return None
 
 

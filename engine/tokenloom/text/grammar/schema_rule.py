@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.errors import RequestError
-from tokenloom.text.call_formats import to_json
+from tokenloom.text.formats.calls import SPACE
+from tokenloom.text.formats.notations import to_json
 from tokenloom.text.schemas import (
     Path,
     Schema,
@@ -23,6 +24,7 @@ ONE_FORM = {
     "whitespace_flexible": False,
     "json_allowed_escapes": 'nrbtf"\\u',
 }
+SPACED = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": SPACE.replace("{0,", "{1,")}
 LOOSE = ONE_FORM | {"lenient": True, "coerce_one_of": True}
 MOST_REPAIRS = 8  # clashes between parts that are loosened before all of the schema is
 # Of two that clash, the earlier is kept.
@@ -38,6 +40,11 @@ Fault = Callable[[str], str]  # why a rule doesn't compile, or nothing
 
 def json_rule(schema: Schema, options: dict[str, Any]) -> str:
     return "%json " + to_json(schema | {"x-guidance": options})
+
+
+def with_spaces(rule: str) -> str:
+    schema = json.loads(rule.removeprefix("%json "))
+    return json_rule(schema, schema["x-guidance"] | SPACED)
 
 
 def schema_rule(text: str, strict: bool, field: str, fault: Fault) -> str:

@@ -1,13 +1,13 @@
 """Makes a prompt of whatever a caller gave: a conversation, a raw text, or token ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.text.conversation import Conversation
-from tokenloom.text.layout import Thinking
+from tokenloom.text.formats.thoughts import Thinking
 from tokenloom.text.prompt.renderer import ChatRenderer
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -23,6 +23,7 @@ class Prompt:
     stops: tuple[str, ...] = ()  # strings that end the model's turn, if it has no token for that
     drop_space: bool = False  # a space at the start of the reply belongs to the format
     thinking: Thinking = "never"
+    call_end: str = ""  # what each call in the conversation ends with
 
     @property
     def field(self) -> str:
@@ -79,7 +80,8 @@ class PromptBuilder:
         text = renderer.render(conversation)
         # A template writes the model's start token itself. A plain transcript needs it added.
         tokens = tokenizer.encode_prompt(text) if renderer.plain else tokenizer.encode(text)
+        prompt = Prompt(tokens, conversation, renderer.stops, call_end=renderer.format.calls.call_end)
         if conversation.prefill:  # the reply has begun, so the model goes straight on with it
-            return Prompt(tokens, conversation, renderer.stops)
+            return prompt
         drop_space = renderer.plain or tokenizer.leading_space
-        return Prompt(tokens, conversation, renderer.stops, drop_space, renderer.thinking_after(text))
+        return replace(prompt, drop_space=drop_space, thinking=renderer.thinking_after(text))

@@ -18,7 +18,7 @@ def message_spans(prompt: Prompt, tokenizer: Tokenizer) -> list[range]:
     text, offsets, cursor, spans = b"".join(pieces), list(accumulate(map(len, pieces))), 0, []
     searches = 100  # that may fail: each reads all the rest
     for message in prompt.conversation.messages:
-        words = [message.text, *(part for call in message.calls for part in (f'"{call.name}"', "}}"))]
+        words = [message.text, *(part for call in message.calls for part in (call.name, prompt.call_end))]
         starts = []
         for word in (word.strip().encode(errors="replace") for word in words):
             found = text.find(word, cursor) if searches else -1

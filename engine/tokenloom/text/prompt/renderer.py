@@ -1,21 +1,22 @@
 """Writes a conversation out as the text that the model was trained to continue."""
 
-import hashlib
-import json
 import re
-from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
 
-from tokenloom import limits
 from tokenloom.errors import RequestError
-from tokenloom.text import call_formats
-from tokenloom.text.call_formats import END_THINK, SUPPLIED, THINK, CallFormat
-from tokenloom.text.conversation import Conversation, Message, Tool, ToolCall
-from tokenloom.text.layout import Thinking
+from tokenloom.text.conversation import Conversation, Message, Tool
+from tokenloom.text.dialects import standard
+from tokenloom.text.formats.calls import SUPPLIED
+from tokenloom.text.formats.notations import to_json
+from tokenloom.text.formats.thoughts import Thinking, thought_format_of
+from tokenloom.text.formats.values import keyword
+from tokenloom.text.layout import ReplyFormat
+from tokenloom.text.prompt import supplied
+from tokenloom.text.prompt.habits import call_format_of, fitted_writer
+from tokenloom.text.prompt.history import guarded, regular_messages
 from tokenloom.text.prompt.template import Template
-from tokenloom.text.schemas import in_schema_order
+from tokenloom.text.prompt.turns import Json
+from tokenloom.text.schemas import children
 from tokenloom.text.tokenizer import Tokenizer
 
 # For a model with no template: a transcript. It has no token to end a turn, so the next name does.
@@ -26,8 +27,6 @@ PLAIN_TEMPLATE = (
 PLAIN_STOPS = tuple(f"{gap}{name}:" for name in ("User", "System", "Assistant") for gap in ("\n\n", "\n"))
 PLAIN_TURN = re.compile(r"^(?=(User|System|Assistant):)", re.MULTILINE)
 
-Json = dict[str, Any]
-
 
 class ChatRenderer:
     def __init__(
@@ -37,146 +36,86 @@ class ChatRenderer:
         self.plain = "default" not in templates
         self.stops = PLAIN_STOPS if self.plain else ()
         self.source = templates.get("default", PLAIN_TEMPLATE)
-        self._template = Template(self.source, special_tokens)
-        self._tool_template = Template(templates.get("tool_use", self.source), special_tokens)
-        self._thinks = END_THINK in self.source or THINK in self.source
-        # What a template can do is found by trying it.
-        self._alternates = False
-        self._alternates = not self._sample(Conversation((Message("user", "a"),) * 2), SUPPLIED)
-        self.format = next(filter(self._writes, call_formats.NATIVE), SUPPLIED)
-        # The markup that a reply may hold.
-        self.tags = frozenset(filter(None, [self.format.tag, self.format.end_tag, THINK, END_THINK]))
+        template = Template(self.source, special_tokens)
+        tool_template = (
+            Template(templates["tool_use"], special_tokens) if "tool_use" in templates else template
+        )
+        calls, thought = call_format_of(tool_template), thought_format_of(self.source)
+        self._writer = fitted_writer(template, calls, thought, with_tools=False)
+        self._tool_writer = (
+            fitted_writer(tool_template, calls, thought, with_tools=True)
+            if calls != SUPPLIED
+            else self._writer
+        )
+        self.format = ReplyFormat(calls, self._writer.thought)
+        # The control tokens that a reply may hold.
+        marks = " ".join([*calls.marks, *(thought.marks if thought else ())])
+        self.tags = frozenset(text for text in tokenizer.control.values() if text in marks)
 
     def render(self, conversation: Conversation) -> str:
         """The text is guarded: when it is encoded, only the template's own markup gives control tokens."""
-        prefill = self._tokenizer.guard(conversation.prefill, markup=False)
-        return self._render(conversation, self.format) + prefill
+        messages = regular_messages(
+            self._quoted(conversation) if self.plain else conversation, self._tokenizer
+        )
+        options = guarded(dict(conversation.template_options), self._tokenizer)
+        try:
+            text = self._render(messages, conversation.tools, options)
+        except RequestError:  # a template that takes schemas apart may trip over a valid one
+            tools = tuple(
+                replace(tool, parameters=plain_schema(standard(tool.parameters)))
+                for tool in conversation.tools
+            )
+            text = self._render(messages, tools, options)
+        return self._with_prefill(text, conversation.prefill) if conversation.prefill else text
 
     def thinking_after(self, text: str) -> Thinking:
-        if not self._thinks or text.rstrip().endswith(END_THINK):
-            return "never"
-        return "begun" if text.rstrip().endswith(THINK) else "optional"
+        return self.format.thought.state_after(text) if self.format.thought else "never"
 
-    def _writes(self, form: CallFormat) -> bool:
-        call = ToolCall("id", "probe", '{"a": 1}')
-        turns = (Message("user", "a"), Message("assistant", "", (call,)), Message("tool", "b", call_id="id"))
-        text = self._sample(
-            Conversation(turns, (Tool("probe", "Described.", {"type": "object", "properties": {}}),)), form
-        )
-        return "Described." in text and form.opening + form.head(call.name) + call.arguments in text
-
-    def _sample(self, conversation: Conversation, form: CallFormat) -> str:
-        with suppress(RequestError):
-            return self._render(conversation, form)
-        return ""
-
-    def _render(self, conversation: Conversation, form: CallFormat) -> str:
-        messages = results_in_order(conversation.messages)
-        schemas = {tool.name: tool.parameters for tool in conversation.tools}
-        tools = [
-            {
-                "type": "function",
-                "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
-            }
-            for t in conversation.tools
-        ]
-        if form is SUPPLIED:
-            messages, tools = self._as_text(messages, tools, schemas), []
-        turns = [turn for message in self._merged(messages) for turn in self._turns(message, form, schemas)]
-        variables = {"messages": turns, "tools": self._guarded(tools) or None}
-        template = self._tool_template if tools else self._template
-        return template.render(
-            {"documents": None, "add_generation_prompt": True}
-            | self._guarded(dict(conversation.template_options))
-            | variables
-        )
-
-    def _as_text(self, messages: list[Message], tools: list[Json], schemas: Json) -> list[Message]:
-        """Writes tools, calls and results into ordinary messages."""
-        written: list[Message] = []
-        for before, message in zip([None, *messages], messages, strict=False):
-            if message.role == "tool":
-                result = call_formats.supplied_result(
-                    PLAIN_TURN.sub("> ", message.text) if self.plain else message.text
-                )
-                earlier = (
-                    written.pop().text.removesuffix(call_formats.AFTER_RESULTS) + "\n"
-                    if before and before.role == "tool"
-                    else ""
-                )
-                message = Message("user", earlier + result + call_formats.AFTER_RESULTS)
-            elif message.calls:
-                calls = SUPPLIED.write((call.name, arguments_of(call, schemas)) for call in message.calls)
-                message = replace(message, text=message.text + calls, calls=())
-            written.append(message)
-        if tools:
-            place = next((at for at, message in enumerate(written) if message.role != "system"), len(written))
-            listed = call_formats.to_json([tool["function"] for tool in tools])
-            written.insert(place, Message("system", call_formats.INSTRUCTIONS.format(tools=listed)))
-        return written
-
-    def _merged(self, messages: list[Message]) -> list[Message]:
-        """Templates expect one system message, and some refuse two messages in a row from one side."""
-        merged: list[Message] = []
-        for message in messages:
-            if self._alternates and message.role == "system" and merged and merged[-1].role != "system":
-                message = replace(message, role="user")
-            joins = message.role == "system" or (self._alternates and message.role != "tool")
-            if joins and merged and merged[-1].role == message.role and not merged[-1].calls:
-                message = replace(message, text=f"{merged.pop().text}\n\n{message.text}")
-            merged.append(message)
-        return merged
-
-    def _turns(self, message: Message, form: CallFormat, schemas: Json) -> list[Json]:
-        guard = self._tokenizer.guard
-        # The model's own earlier words keep their markup, such as <think>, which templates look for.
-        turn: Json = {
-            "role": message.role,
-            "content": guard(message.text, markup=message.role != "assistant"),
-        }
-        if message.reasoning:
-            turn["reasoning_content"] = guard(message.reasoning)
-        if message.role == "tool":
-            turn["tool_call_id"] = short_id(message.call_id)
-        calls = [
-            {
-                "id": short_id(call.id),
-                "type": "function",
-                "function": self._guarded({"name": call.name, "arguments": arguments_of(call, schemas)}),
-            }
-            for call in message.calls
-        ]
-        groups = [[call] for call in calls] if form.between is None else [calls]
-        return [turn | {"tool_calls": group} for group in groups] if calls else [turn]
-
-    def _guarded(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._guarded, value))
-        return self._tokenizer.guard(value) if isinstance(value, str) else value
-
-
-def results_in_order(messages: tuple[Message, ...]) -> list[Message]:
-    """Most templates show no ids, so only its place tells the model which call a result answers."""
-    ordered: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        calls = ordered[-1].calls if are_results and ordered else ()
-        places = {call.id: at for at, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(message.call_id, len(calls)))
-    return ordered
-
-
-def arguments_of(call: ToolCall, schemas: Json) -> Any:
-    """As the grammar wrote them, however the client has spaced or ordered them since."""
-    if not limits.too_deep(call.arguments.encode(errors="replace")):
-        with suppress(ValueError):
-            return in_schema_order(
-                json.loads(call.arguments or "{}"), [schemas.get(call.name)], schemas.get(call.name)
+    def _render(self, messages: list[Message], tools: tuple[Tool, ...], options: Json) -> str:
+        shown = list(map(self._shown, tools))
+        if tools and self.format.calls == SUPPLIED:
+            place = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
+            told = Message(
+                "system", self._tokenizer.guard(self._tokenizer.unguard(supplied.instructions(shown)))
             )
-    return {"input": call.arguments}  # another model's broken call is still history
+            return self._writer.render([*messages[:place], told, *messages[place:]], [], options)
+        return (self._tool_writer if tools else self._writer).render(messages, shown, options)
+
+    def _shown(self, tool: Tool) -> Json:
+        described = guarded({"description": tool.description, "parameters": tool.parameters}, self._tokenizer)
+        return {"type": "function", "function": {"name": self._tokenizer.guard_name(tool.name), **described}}
+
+    def _with_prefill(self, text: str, prefill: str) -> str:
+        """A begun answer comes after the thought, unless it begins with a thought of its own."""
+        prefill, thought = self._tokenizer.guard(prefill, markup=False), self.format.thought
+        if thought and thought.state_after(text) == "begun":
+            if prefill.lstrip().startswith(thought.opening):
+                return text[: text.rindex(thought.opening)] + prefill.lstrip()
+            return text + thought.ending + prefill
+        return text + "".join(thought.answers[:1] if thought else ()) + prefill
+
+    def _quoted(self, conversation: Conversation) -> Conversation:
+        """A transcript has no tokens to guard, so a tool's result could write a turn in plain text."""
+        messages = (
+            replace(each, text=PLAIN_TURN.sub("> ", each.text)) if each.role == "tool" else each
+            for each in conversation.messages
+        )
+        return replace(conversation, messages=tuple(messages))
 
 
-def short_id(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits. The others don't show ids."""
-    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+def plain_schema(schema: object) -> Json:
+    """Only what every template expects: one type, a description, and the parts of an object or array."""
+    schema = schema if isinstance(schema, dict) else {}
+    kind = schema.get("type", "object" if "properties" in schema else "any")
+    plain: Json = {"type": " or ".join(map(str, kind)) if isinstance(kind, list) else str(kind)}
+    notes = [
+        str(schema.get("description") or ""),
+        f"One of {to_json(schema['enum'])}." if "enum" in schema else "",
+    ]
+    plain["description"] = " ".join(filter(None, notes))
+    for path, child in children(schema):
+        if path[0] == "properties":
+            plain.setdefault("properties", {})[path[1]] = plain_schema(child)
+        elif path[0] == "items":
+            plain["items"] = plain_schema(child)
+    return plain | {"required": list(map(str, keyword(schema, "required", list, [])))}

@@ -1,18 +1,22 @@
-"""Takes a reply's text apart as it arrives: reasoning, the answer, and whole tool calls.
+"""Takes a reply's text apart as it arrives: reasoning, the answer, and tool calls.
 
-The grammar has made sure that the calls are well formed, so this only has to find where each ends.
+The grammar has made sure that the calls are well formed, so this only has to find where each part ends.
 However the text is cut into pieces, the parts come out the same.
 """
 
-import json
+import re
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from tokenloom.text.call_formats import END_THINK, NAME, THINK
 from tokenloom.text.conversation import ToolCall
+from tokenloom.text.formats.calls import CallFormat, escaped, filled, pattern_of
 from tokenloom.text.layout import Layout
+from tokenloom.text.reply.arguments import ArgumentReader
+from tokenloom.text.reply.source import Reading, Source
 from tokenloom.text.reply.stops import Watcher
+
+STRAY_TAG = "</tool_call>"  # in an answer it closes nothing
 
 
 @dataclass(slots=True)
@@ -24,116 +28,141 @@ class Parts:
 
 
 class ReplyParser:
-    """Each state is a method that takes the next text, and may hand the rest of it to another state."""
-
     def __init__(
         self, layout: Layout, stops: tuple[str, ...], streamed: frozenset[str] = frozenset()
     ) -> None:
-        self._streamed, self._sent, self._id = streamed, 0, f"call_{secrets.token_hex(12)}"
+        """Calls of the `streamed` tools are passed on in pieces, as well as whole."""
         self.parts = Parts()  # not yet taken
         self.stop_string: str | None = None
-        self._layout, self._stops = layout, Watcher(stops)
-        self._thought_end, self._thought_begun = Watcher(["\n" + END_THINK, END_THINK]), False
-        form, self._held = layout.format, ""
-        self._starts: list[str] = []  # of calls, at the very start of the answer
-        self._triggers: list[str] = []  # of calls, anywhere in it
-        if form and form.tagged and layout.free_text:
-            self._triggers = [form.trigger, form.gap + form.trigger]
-        elif form and layout.tools:
-            heads = [form.opening + form.head(tool.name) for tool in layout.tools]
-            self._starts = [form.tag, *([NAME] if layout.free_text else heads)]
-        self._markup = Watcher(
-            [*self._triggers, *([form.end_tag] if self._triggers and form and form.end_tag else [])]
-        )
-        self._call: list[str] = []
-        self._depth, self._in_string, self._escaped = 0, False, False
-        states = {"never": self._answer_start, "optional": self._maybe_thought, "begun": self._thought}
-        self.feed: Callable[[str], None] = states[layout.thinking]
+        self.thinking, self._calling = layout.thinking == "begun", False
+        self._layout, self._stops, self._streamed = layout, Watcher(stops), streamed
+        self._source = Source()
+        self._reading = self._reply()
 
-    @property
-    def thinking(self) -> bool:
-        return self.feed == self._thought
+    def feed(self, text: str) -> None:
+        self._source.unread += text
+        next(self._reading, None)
 
     def end(self, cut_off: bool) -> None:
         """Lets go of what was held back, unless it is the start of markup that a limit cut short."""
-        held = self._held + self._markup.held
+        held = self._source.unread
+        is_markup = cut_off and (len(held.strip()) > 1 or self._layout.rules.calls == "required")
         if self.thinking:
-            self.parts.reasoning += self._thought_end.held
-        elif not (cut_off and (len(held.strip()) > 1 or self._layout.rules.calls == "required")):
+            self._think(held)
+        elif not (self._calling or is_markup):
             self._say(held)
         if self.stop_string is None:
             self.parts.text += self._stops.held
 
-    def _go(self, state: Callable[[str], None], text: str) -> None:
-        self.feed, self._held = state, ""
-        state(text)
-
-    def _maybe_thought(self, text: str) -> None:
-        self._held += text
-        if self._held.startswith(THINK):
-            self._go(self._thought, self._held.removeprefix(THINK))
-        elif not THINK.startswith(self._held):
-            self._go(self._answer_start, self._held)
-
-    def _thought(self, text: str) -> None:
-        text = text if self._thought_begun else text.lstrip("\n")
-        self._thought_begun |= bool(text)
-        safe, found = self._thought_end.feed(text)
-        self.parts.reasoning += safe
-        if found:
-            self._go(self._after_thought, self._thought_end.held)
-
-    def _after_thought(self, text: str) -> None:
-        if text := text.lstrip("\n"):
-            self._go(self._answer_start, text)
-
-    def _answer_start(self, text: str) -> None:
-        self._held += text
-        if any(map(self._held.startswith, self._starts)):
-            self._go(self._calls, self._held)
-        elif not any(start.startswith(self._held) for start in self._starts):
-            self._go(self._answer, self._held)
-
-    def _answer(self, text: str) -> None:
-        safe, found = self._markup.feed(text)
-        self._say(safe)
-        while found and found not in self._triggers:  # a closing tag that closes nothing
-            safe, found = self._markup.feed("")
-            self._say(safe)
-        if found and self.stop_string is None:
-            rest, self._markup.held = self._markup.held, ""
+    def _reply(self) -> Reading[None]:
+        layout, source, thought, gap = self._layout, self._source, self._layout.thought, ""
+        while True:  # once, unless the reply is a row of messages
+            if self.thinking or (
+                layout.thinking == "optional" and (yield from source.take(*thought.openings))
+            ):
+                yield from self._thought()
+            if layout.tools and layout.format and (yield from self._calls_come_next(layout.format)):
+                break
+            if (yield from source.take(*thought.answers)):
+                self._say(gap)
+            if not (yield from self._answer_ends_its_message()):
+                break
+            yield from source.take(thought.gap)
+            gap = "\n\n"
+        if self.stop_string is None and layout.format:
             self.parts.text += self._stops.held
-            self._stops.held = ""
-            self._go(self._calls, rest)
+            self._stops.held, self._calling = "", True
+            while True:
+                yield from self._call(layout.format)
+
+    def _thought(self) -> Reading[None]:
+        source, thought = self._source, self._layout.thought
+        self.thinking = True
+        yield from source.skip(thought.padding)
+        yield from source.until([thought.padding + thought.closing, thought.closing], self._think)
+        self.thinking = False
+        yield from source.skip("\n") if thought.gap.isspace() else source.take(thought.gap)
+
+    def _calls_come_next(self, form: CallFormat) -> Reading[bool]:
+        """A call with no opening is only known by its head, since an answer may be JSON too."""
+        openings = self._layout.leading_openings
+        tags = tuple(filter(None, openings))
+        heads = [
+            filled(head, tool.name) for head in form.heads for tool in self._layout.tools if "" in openings
+        ]
+        starts = ["".join(start.split()) for start in (*tags, *heads)]
+        while True:
+            text = self._source.unread
+            if text.startswith(tags) or (heads and any(head.match(text) for head in self._heads)):
+                return True
+            squeezed = "".join(text.split())
+            if not any(start.startswith(squeezed) for start in starts):
+                return False
+            yield
+
+    def _answer_ends_its_message(self) -> Reading[bool]:
+        """Reads up to that end, or else up to the start of calls."""
+        form, thought = self._layout.format, self._layout.thought
+        triggers = form.triggers if form and self._layout.free_text else ()
+        gap = form.gap if form else ""
+        starts = {gap[:size] + trigger: trigger for trigger in triggers for size in range(len(gap) + 1)}
+        strays = [STRAY_TAG] if triggers and form and STRAY_TAG in "".join(form.marks) else []
+        ends = [*starts, *strays, *([thought.closing] if thought.answers else [])]
+        while (found := (yield from self._source.until(ends, self._say))) in strays:
+            pass
+        self._source.unread = starts.get(found, "") + self._source.unread
+        return found not in starts
+
+    def _call(self, form: CallFormat) -> Reading[None]:
+        head = yield from self._source.match(self._heads)
+        tool = next(tool for tool in self._layout.tools if form.spelled(tool.name) == head["name"])
+        call = ToolCall(new_id(head), tool.name, "")
+        pieces: list[str] = []
+
+        def emit(piece: str) -> None:
+            pieces.append(piece)
+            if piece and tool.name in self._streamed:
+                self._stream(replace(call, arguments=piece))
+
+        yield from ArgumentReader(self._source, form.notation, emit).read(tool.parameters)
+        tails = [re.compile("(?s:.*?)" + pattern_of(tail, spaced=self._layout.spaced)) for tail in form.tails]
+        tail = yield from self._source.match(tails)
+        call = replace(call, arguments="".join(pieces))
+        if tool.name not in self._streamed:  # or its id has been sent already
+            call = replace(call, id=new_id(tail)) if tail.groupdict() else call
+            self._stream(call)
+        self.parts.calls.append(call)
+
+    @cached_property
+    def _heads(self) -> list[re.Pattern[str]]:
+        """Each with what leads up to it. One name may begin another, so the arguments must have started."""
+        form = self._layout.format
+        assert form
+        leads = "|".join(map(escaped, [*form.openings, *filter(None, [form.between])]))
+        names = "|".join(escaped(form.spelled(tool.name)) for tool in self._layout.tools)
+        notation, spaced = form.notation, self._layout.spaced
+        after = r"\s*" * spaced + f"(?={escaped((notation.opening or notation.before_key)[0])})"
+        return [
+            re.compile(f"(?:{leads}){pattern_of(head, f'(?P<name>{names})', spaced)}{after}")
+            for head in form.heads
+        ]
+
+    def _stream(self, piece: ToolCall) -> None:
+        pieces = self.parts.call_pieces
+        if pieces and pieces[-1].id == piece.id:
+            piece = replace(piece, arguments=pieces.pop().arguments + piece.arguments)
+        pieces.append(piece)
+
+    def _think(self, text: str) -> None:
+        self.parts.reasoning += text
 
     def _say(self, text: str) -> None:
         if self.stop_string is None:
             safe, self.stop_string = self._stops.feed(text)
             self.parts.text += safe
 
-    def _calls(self, text: str) -> None:
-        for letter in text:
-            if self._depth or letter == "{":
-                self._call.append(letter)
-            if self._in_string:
-                self._in_string = self._escaped or letter != '"'
-                self._escaped = letter == "\\" and not self._escaped
-            elif letter in '"{}':
-                self._in_string = letter == '"'
-                self._depth += (letter == "{") - (letter == "}")
-                if not self._depth:
-                    self._finish_call("".join(self._call))
-        if self._streamed and (whole := "".join(self._call)).count("{") > 1:
-            name, end = json.JSONDecoder().raw_decode(whole, len(NAME) + 2)
-            if name in self._streamed and (piece := whole[whole.index("{", end) + self._sent :]):
-                self.parts.call_pieces.append(ToolCall(self._id, name, piece))
-                self._sent += len(piece)
 
-    def _finish_call(self, text: str) -> None:
-        name, end = json.JSONDecoder().raw_decode(text, len(NAME) + 2)
-        arguments = text[text.index("{", end) : -1]
-        self.parts.calls.append(ToolCall(self._id, name, arguments))
-        if piece := arguments[self._sent :]:
-            self.parts.call_pieces.append(ToolCall(self._id, name, piece))
-        self._sent, self._id = 0, f"call_{secrets.token_hex(12)}"
-        self._call.clear()
+def new_id(found: re.Match[str]) -> str:
+    """A model may write the same id twice, so its own is only the end of ours. The prompt gets it back."""
+    own = found.groupdict().get("id")
+    return f"call_{secrets.token_hex(8)}_{own}" if own else f"call_{secrets.token_hex(12)}"

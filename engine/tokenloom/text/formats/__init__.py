@@ -1,0 +1,1 @@
+"""How each family of models writes a reply. One description drives the prompt, the grammar and the parser."""
