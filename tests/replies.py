@@ -84,4 +84,5 @@ def parse(layout, pieces):
     parser.end(cut_off=False)
     parts = parser.parts
     assert parts.call_pieces == parts.calls
+    assert not any(call.arguments.startswith(("{ ", "{\n")) for call in parts.calls)
     return parts.reasoning, parts.text, [(call.name, json.loads(call.arguments)) for call in parts.calls]

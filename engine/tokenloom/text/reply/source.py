@@ -62,19 +62,22 @@ class Source:
         return found
 
     def json(self, sink: Sink) -> Reading[None]:
-        """Passes on one object or array."""
+        """Passes on one object or array, spaced in the one way whatever the model's was."""
         depth, in_string, escaped = 0, False, False
         while True:
-            for at, letter in enumerate(self.unread):
+            letters = []
+            for letter in self.unread:
                 if in_string:
+                    letters.append(letter)
                     in_string, escaped = escaped or letter != '"', letter == "\\" and not escaped
                     continue
+                letters.append(letter + " " if letter in ",:" else letter.strip())
                 in_string = letter == '"'
                 depth += (letter in "{[") - (letter in "}]")
                 if not depth:
-                    sink(self.unread[: at + 1])
-                    self.unread = self.unread[at + 1 :]
-                    return
-            sink(self.unread)
-            self.unread = ""
+                    break
+            self.unread = self.unread[len(letters) :]
+            sink("".join(letters))
+            if letters and not depth:
+                return
             yield
