@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 OLD_TRITON := build/triton-3.6.0
+AGENTS := build/agents
 
-.PHONY: serve demo test test-quick test-large test-old-triton soak lint bench-peers gpu-check gpu-rehearse
+.PHONY: serve demo test test-quick test-large test-agents test-old-triton soak lint bench-peers gpu-check gpu-rehearse
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8080"
 serve: .venv/.serve
@@ -22,6 +23,10 @@ test-quick: .venv/.test
 
 test-large: .venv/.test
 	$(BIN)/pytest -m large --capture no $(ARGS)
+
+# Real coding agents, in a network namespace where they can reach nothing but the server. Needs Linux and npm.
+test-agents: .venv/.test $(AGENTS)/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -m agents tests/clients $(ARGS)
 
 # The oldest Triton that the kernels are meant for, which is also the test GPU's, compiles them for an H100.
 test-old-triton: .venv/.test $(OLD_TRITON)
@@ -62,6 +67,12 @@ $(BIN)/python:
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(INSTALL) '.[test]'
 	@touch $@ .venv/.serve
+
+$(AGENTS)/.installed: tests/clients/package.json
+	@echo "Installing about 1 GB into $(AGENTS)."
+	mkdir -p $(AGENTS) && cp $< $(AGENTS)
+	npm install --prefix $(AGENTS) --no-audit --no-fund
+	@touch $@
 
 $(OLD_TRITON): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$(notdir $@))
