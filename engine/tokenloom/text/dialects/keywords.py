@@ -28,7 +28,8 @@ FORMATS = """
     date-time date time duration email idn-email hostname idn-hostname ipv4 ipv6 uri uri-reference iri
     iri-reference uuid uri-template json-pointer relative-json-pointer regex
 """.split()  # noqa: SIM905
-OTHER_FORMATS = {"url": "uri", "datetime": "date-time", "guid": "uuid", "uuid4": "uuid"}
+OTHER_FORMATS = {"url": "uri", "datetime": "date-time", "guid": "uuid"}
+OTHER_FORMATS |= {f"uuid{version}": "uuid" for version in range(1, 9)}
 # These allow every value, yet llguidance refuses the keywords.
 NEEDLESS: dict[str, list[Any]] = {
     "uniqueItems": [False],
