@@ -110,6 +110,13 @@ GRANITE_3 = replace(
     closing="]",
     asked_by="<|tool_call|> followed by a JSON list",
 )
+# Granite 3.1's template asks for the token too, but the model writes the other tag, in plain text.
+GRANITE_3_1 = replace(
+    GRANITE_3,
+    openings=GRANITE_3.openings[::-1],
+    triggers=GRANITE_3.triggers[::-1],
+    asked_by="respond with <|tool_call|>",
+)
 NEMO = replace(
     SUPPLIED,
     openings=("[TOOL_CALLS][",),
@@ -175,7 +182,7 @@ HARMONY = CallFormat(
 
 # A template gets the first of these that it writes.
 NATIVE = (
-    *(HERMES, GRANITE_3, LLAMA_3, GEMMA_4, HARMONY, GLM, GLM_IN_LINES),
+    *(HERMES, GRANITE_3_1, GRANITE_3, LLAMA_3, GEMMA_4, HARMONY, GLM, GLM_IN_LINES),
     *(NEMO, MISTRAL_7B, MISTRAL),
     *(QWEN_XML, replace(QWEN_XML, notation=notations.PARAMETERS)),
 )
