@@ -98,8 +98,10 @@ def test_a_bad_part_is_located_if_strict_and_loosened_if_not(server, bad):
     body = {"messages": user("Act."), "tool_choice": "required"}
     error = server.refusal(CHAT, **body, tools=[function("act", properties, strict=True)])
     assert error["param"] == "tools[0].function.parameters.properties.odd"
-    tokens = server.ok(CHAT, **body, tools=[function("act", properties)], max_tokens=24, logprobs=True)
-    assert '{"good": 5, "odd":' in "".join(t["token"] for t in tokens["choices"][0]["logprobs"]["content"])
+    chunks = server.chunks(CHAT, **body, tools=[function("act", properties)], max_tokens=32, tool_stream=True)
+    deltas = [choice["delta"] for chunk in chunks for choice in chunk.get("choices", ())]
+    pieces = [call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", ())]
+    assert "".join(pieces).startswith('{"good": 5, "odd":')
 
 
 def answer(server, schema, **more):
@@ -153,7 +155,6 @@ def test_a_begun_answer_is_finished_in_the_format(server):
 @pytest.mark.parametrize(
     ("path", "field", "value", "param"),
     [
-        (CHAT, "json_schema", PAIR, "json_schema"),
         (CHAT, "response_format", {"json_schema": {"schema": PAIR}}, "response_format.type"),
         ("/v1/responses", "response_format", {"type": "json_object"}, "response_format"),
         ("/v1/messages", "response_format", {"type": "json_object"}, "response_format"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator as Validator
 from llguidance import LLMatcher, LLTokenizer
 
+from serving import CHAT, user
 from tokenloom.errors import RequestError
 from tokenloom.text.dialects import standard
 from tokenloom.text.schemas import close_objects, require_small
@@ -171,3 +172,26 @@ def test_empty_properties_mean_no_arguments_at_the_top_and_any_keys_further_in()
         close_objects(schema)
         assert grammar_allows(schema, {}) and not grammar_allows(schema, {"colour": "red"})
     assert grammar_allows(nested, {"settings": {"colour": "red"}})
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_server_holds_calls_and_answers_to_what_a_schema_meant(family, strict):
+    server, meant = family("hermes"), {"note": None, "count": 3, "settings": {"colour": "red"}}
+    count = {"type": "int32", "minimum": "3", "maximum": "3", "required": True}
+    schema = record(note={"type": "STRING", "nullable": True}, count=count, settings=record()) | {
+        "type": "dict"
+    }
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
+    form = {"type": "json_schema", "json_schema": {"name": "r", "schema": schema, "strict": strict}}
+
+    def reply(text, **body):
+        server.script.text = text
+        return server.ok(CHAT, messages=user("Hi"), max_tokens=200, seed=1, **body)["choices"][0]["message"]
+
+    def arguments(value):
+        text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': value})}\n</tool_call>"
+        calls = reply(text, tools=[tool], parallel_tool_calls=False)["tool_calls"]
+        return json.loads(calls[0]["function"]["arguments"])
+
+    assert arguments(meant) == json.loads(reply(json.dumps(meant), response_format=form)["content"]) == meant
+    assert arguments({"note": "a", "settings": {}, "count": "7"})["count"] == 3

@@ -133,13 +133,14 @@ def close_objects(schema: Schema) -> None:
     write a dictionary, which is left free.
     """
     parts = [part for _, part in descendants(schema)]
-    if any("allOf" in part or ("properties" in part and COMBINERS & part.keys()) for part in parts):
-        return  # an object's keys are declared in several places
     top = referent(schema, schema) if parts and "$ref" in schema else schema
     for part in parts:
+        if part.get("properties") == {} and part is not top:
+            del part["properties"]  # so that it stays free when it is compiled on its own
+    if any("allOf" in part or ("properties" in part and COMBINERS & part.keys()) for part in parts):
+        return  # an object's keys are declared in several places
+    for part in parts:
         declared, required = part.get("properties"), part.get("required", [])
-        if not declared and part is not top:
-            continue
         if isinstance(declared, dict) and isinstance(required, list) and "minProperties" not in part:  # noqa: SIM102
             if all(isinstance(name, str) and name in declared for name in required):
                 part.setdefault("additionalProperties", False)
