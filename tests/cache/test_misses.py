@@ -9,6 +9,8 @@ import pytest
 from serving import CHAT, TEXT, eventually, function, serve, serve_here, user
 from tokenloom import LLM, SamplingParams
 from tokenloom.cache import misses
+from tokenloom.text.conversation import Message
+from tokenloom.text.reply import cache_account
 
 TOOLS = [function("move", {"x": {"type": "integer"}})]
 
@@ -29,6 +31,7 @@ def ask(family):
         model.script.text = says
         return model.ok(CHAT, messages=messages, cache_salt=salt, max_tokens=60, **more)["prefix_cache"]
 
+    ask.salt = salt
     return ask
 
 
@@ -69,6 +72,102 @@ def test_a_change_is_named_and_placed_among_other_conversations(ask, messages, m
     assert verdict(ask(LATER)) == (None, None)
     ask(system("Be a pirate.") + user("Ahoy?"), tools=TOOLS)
     assert verdict(ask(messages, **more)) == expected
+
+
+QUESTION, PIRATE = user("First question?"), system("You are a pirate, and you answer in rhyme.")
+EXAMPLES = system("Be brief.") + user("Two and two?") + said("Four.")
+SURROUNDINGS = system("Be brief.") + user("The folder is /shop.")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "messages", "more"),
+    [
+        ([PIRATE + QUESTION], QUESTION, {}),
+        ([PIRATE + QUESTION], system("You are a helpful assistant.") + QUESTION, {}),
+        ([START, LATER], system("Be kind.") + QUESTION, {}),
+        ([START, LATER], START, {"tools": TOOLS}),
+        ([START, LATER], PIRATE + user("Ahoy?") + said("Yes.") + user("Really?"), {}),
+        ([START, LATER], PIRATE + QUESTION + said("Yes.") + user("Really?"), {}),
+        ([EXAMPLES + user("Three and one?")], EXAMPLES + user("Five and six?"), {}),
+        ([SURROUNDINGS + user("Mend the till.")], SURROUNDINGS + user("Count the stock."), {}),
+        ([START], system("Be brief.") + user("The folder is /home.") + user("Tidy it."), {}),
+    ],
+)
+def test_another_conversation_that_began_alike_is_a_new_prompt(ask, earlier, messages, more):
+    for each in earlier:
+        ask(each)
+    assert verdict(ask(messages, **more)) == ("new_prompt", None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("It is 09:15 on 3 May. Be brief.", "It is 17:40 on 4 May. Be brief."),
+        ("Today is Monday. Be brief.", "Today is Friday. Be brief."),
+        ("Be brief.", "The shop is shut today, and so is the bank. Be brief."),
+    ],
+)
+def test_a_revised_system_prompt_is_blamed_even_in_the_first_turn(ask, before, after):
+    ask(system(before) + QUESTION)
+    assert verdict(ask(system(after) + QUESTION)) == ("system_prompt_changed", 0)
+
+
+def test_conversations_that_began_alike_each_go_on_without_blame(ask):
+    openings = [(START, "Yes."), (START, "No."), (PIRATE + QUESTION, "Yes.")]
+    for messages, reply in openings:
+        ask(messages, reply)
+    for number, (messages, reply) in enumerate(openings):
+        assert verdict(ask(messages + said(reply) + user(f"{number} more?"))) == (None, None)
+
+
+def test_a_reply_that_was_made_again_hides_no_later_edit(ask):
+    ask(START, "A long reply that nobody wanted.")
+    ask(START)
+    ask(LATER)
+    ask(third := LATER + said("Yes.") + user("Third?"))
+    assert verdict(ask([*third[:4], *said("No."), *third[5:]])) == ("history_edited", 4)
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        (LATER[:3] + user("Something else?"), (None, None)),
+        (LATER + user("Something else?"), (None, None)),
+        (LATER + said("On and") + user("Something else?"), (None, None)),
+        (START + said("No.") + user("Something else?"), ("history_edited", 2)),
+    ],
+)
+def test_dropping_a_cancelled_turn_is_no_edit(ask, family, messages, expected):
+    model = family("hermes")
+
+    def ended():
+        return model.metric("requests_total", finish_reason="cancelled")
+
+    ask(START)
+    model.script.text, before = "On and on. " * 300, ended()
+    body = {"messages": LATER, "cache_salt": ask.salt, "stream": True}
+    with model.http.stream("POST", CHAT, json=body) as response:
+        next(line for line in response.iter_lines() if '"content":"n' in line)
+    eventually(lambda: ended() > before, 20)
+    assert verdict(ask(messages)) == expected
+
+
+@pytest.mark.parametrize("cut", [{"stop": [" two three"]}, {"max_completion_tokens": 8}])
+@pytest.mark.parametrize("back", [[], said("On"), said("One,"), said("One, two")])
+def test_a_reply_that_was_cut_may_come_back_in_part_or_not_at_all(ask, cut, back):
+    ask(START)
+    ask(LATER, "One, two three four.", **cut)
+    assert verdict(ask(LATER + back + user("Third?"))) == (None, None)
+
+
+def test_another_start_of_the_reply_is_no_edit_but_another_speaker_is(ask):
+    begun = {"continue_final_message": True, "add_generation_prompt": False}
+    ask(START)
+    ask(LATER + said("Surely"), " so.", **begun)
+    assert verdict(ask(LATER + said("Never"), " so.", **begun)) == (None, None)
+    assert verdict(ask(LATER + said("Never so.") + user("Third?"))) == (None, None)
+    ann, bob = (cache_account.message_digest(Message("user", "Hi.", name=name)) for name in ("ann", "bob"))
+    assert ann != bob
 
 
 def test_a_template_that_drops_old_reasoning_is_rerendered(ask):

@@ -1,19 +1,18 @@
 """Says why a prompt wasn't found in the cache, by comparing it with the same scope's recent prompts.
 
 Tokens show where two prompts part, and digests of their messages show why. The earlier prompt to compare
-with is the one that shares the most turns, so conversations can be interleaved.
+with is the nearest one of the same conversation, so conversations can be interleaved.
 """
 
 import threading
-import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.cache.outlines import Outline, Record, is_next_turn, same_conversation
 from tokenloom.cache.prefix import shared_length
 from tokenloom.request import NEAR
 
@@ -29,30 +28,8 @@ Reason = Literal[
     "disabled",
 ]
 RECORDS_A_SCOPE = 256
+CANDIDATES = 16  # of those, the nearest so many are looked at closely
 MOST_BYTES = 32 << 20  # for all scopes together
-
-
-@dataclass(frozen=True, slots=True)
-class Outline:
-    """A prompt's tokens, and a digest of each part that made them. A raw prompt has no parts."""
-
-    tokens: NDArray[np.int32]
-    system: tuple[bytes, ...] = ()  # the leading system messages
-    tools: bytes = b""
-    turns: tuple[bytes, ...] = ()  # the other messages
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Record:
-    scope: bytes
-    prompt: Outline  # its tokens are all that were computed, the reply's too
-    prompt_length: int
-    reply: bytes  # its digest, were it sent back as a message
-    ended: float = field(default_factory=time.monotonic)
-
-    @property
-    def size(self) -> int:
-        return 1000 + self.prompt.tokens.nbytes + 64 * len(self.prompt.system + self.prompt.turns)
 
 
 class Change(NamedTuple):
@@ -67,7 +44,7 @@ class Forecast(NamedTuple):
     reusable: int  # tokens, if nothing has been dropped
     since: float  # when they were last used
     change: Change
-    continues: Record | None
+    continues: Record | None  # the record that this prompt's will take the place of
     erased: threading.Event  # set if its scope is erased while the request runs
 
 
@@ -83,22 +60,16 @@ def compare(new: Outline, record: Record, shared: int) -> Change:
     if not (old.turns and new.turns):
         continued = shared >= record.prompt_length or shared == len(new.tokens)
         return Change(None) if continued else Change("new_prompt", cost=len(new.tokens) - shared)
-    # A compacted history starts differently, but it has a past that this server never saw in that form.
-    same_set_up = new.system and (new.system, new.tools) == (old.system, old.tools)
-    if not turns and not (
-        len(new.turns) > 1 and (same_set_up or set(new.turns) & {*old.turns, record.reply})
-    ):
-        return Change("new_prompt", cost=len(new.tokens) - shared)
     if not cost:
         return Change(None)
     if new.system != old.system:
         return Change("system_prompt_changed", shared, shared_length(new.system, old.system), cost)
     if new.tools != old.tools:
         return Change("tools_changed", shared, 0, cost)
-    if turns < min(len(new.turns), len(old.turns)):
+    if turns < len(new.turns) and not record.kept_by(new):
         return Change("history_edited", shared, message, cost)
     # Past the old prompt's messages, only the same reply is bound to give the same tokens.
-    replayed = new.turns[turns : turns + 1] == (record.reply,)
+    replayed = turns == len(old.turns) and new.turns[turns : turns + 1] == (record.reply,)
     if shared >= record.prompt_length and not replayed:
         return Change(None)
     return Change("rerendered", shared, None, cost, message + replayed)
@@ -123,13 +94,28 @@ class History:
         def kinship(record: Record) -> tuple[float, ...]:
             old = record.prompt
             leading, anywhere = shared_length(new.turns, old.turns), len(turns.intersection(old.turns))
-            extends = shared[record] >= record.prompt_length
-            return extends, leading, anywhere, old.system == new.system, shared[record], record.ended
+            follows = is_next_turn(new, record) if new.turns else shared[record] >= record.prompt_length
+            blameless = record.kept_by(new)
+            return (
+                follows,
+                leading,
+                anywhere,
+                old.set_up == new.set_up,
+                blameless,
+                shared[record],
+                record.ended,
+            )
 
-        closest, longest = max(records, key=kinship), max(reversed(records), key=shared.__getitem__)
-        continues = closest if shared[closest] >= closest.prompt_length else None
+        longest = max(reversed(records), key=shared.__getitem__)
         reusable = min(shared[longest], len(new.tokens) - 1)
-        return Forecast(reusable, longest.ended, compare(new, closest, shared[closest]), continues, erased)
+        for record in sorted(records, key=kinship, reverse=True)[:CANDIDATES]:
+            if not (new.turns and record.prompt.turns) or same_conversation(new, record):
+                # The same prompt again keeps a record of its own, since each reply may start a branch.
+                goes_on = record.prompt_length <= shared[record] and record.prompt_length < len(new.tokens)
+                change = compare(new, record, shared[record])
+                return Forecast(reusable, longest.ended, change, record if goes_on else None, erased)
+        unrelated = Change("new_prompt", cost=len(new.tokens) - shared[longest])
+        return Forecast(reusable, longest.ended, unrelated, None, erased)
 
     def explain(self, forecast: Forecast, cached: int, found: int, length: int, arrived: float) -> Change:
         """Of two causes, the one that cost more tokens. `found` tokens matched, and `cached` were spared."""

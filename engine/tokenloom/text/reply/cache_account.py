@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import time
 from bisect import bisect_right
 from contextlib import suppress
@@ -10,13 +11,18 @@ from itertools import takewhile
 
 import numpy as np
 
-from tokenloom.cache.misses import Change, History, Outline, Record
+from tokenloom.cache.misses import Change, History
+from tokenloom.cache.outlines import Outline, Record
 from tokenloom.plan import SampledToken
 from tokenloom.request import Outcome
 from tokenloom.text.conversation import Message, ToolCall
 from tokenloom.text.prompt.builder import Prompt
 from tokenloom.text.reply.events import Divergence, PrefixCache
 from tokenloom.text.reply.parser import Parts
+
+WORD = re.compile(
+    r"\b[^\W\d]+\b"
+)  # times and ids change in a prompt that is otherwise the same, so no digits
 
 
 def digest(*parts: object) -> bytes:
@@ -31,7 +37,7 @@ def meaning(call: ToolCall) -> tuple[str, str]:
 
 def message_digest(message: Message) -> bytes:
     """Clients change ids and JSON spacing, and many drop reasoning. None of that makes it another message."""
-    return digest(message.role, message.text, list(map(meaning, message.calls)))
+    return digest(message.role, message.name, message.text, list(map(meaning, message.calls)))
 
 
 def outline_of(prompt: Prompt) -> Outline:
@@ -42,7 +48,9 @@ def outline_of(prompt: Prompt) -> Outline:
     digests = tuple(map(message_digest, messages))
     system = len(list(takewhile(lambda message: message.role == "system", messages)))
     shown = digest([(tool.name, tool.description, tool.parameters) for tool in tools])
-    return Outline(tokens, digests[:system], shown, digests[system:])
+    roles = tuple(message.role for message in messages[system:])
+    words = [hash(word) for message in messages[:system] for word in WORD.findall(message.text)]
+    return Outline(tokens, digests[:system], shown, digests[system:], roles, np.array(words, np.int64))
 
 
 class CacheAccount:
@@ -51,7 +59,9 @@ class CacheAccount:
     def __init__(self, history: History | None, scope: bytes, prompt: Prompt, spans: list[range]) -> None:
         """`spans` has the tokens of each message."""
         self._history, self._scope, self._outline = history, scope, outline_of(prompt)
-        self._arrived, self._reply = time.monotonic(), Parts()
+        # A reply that the request began comes back as one message, with its start.
+        begun = prompt.conversation.prefill if prompt.conversation else ""
+        self._arrived, self._reply = time.monotonic(), Parts(text=begun)
         self._tokens: list[int] = []
         self._ends = [span.stop for span in spans]
         if history:
@@ -70,7 +80,7 @@ class CacheAccount:
                 self._forecast, cached, outcome.found_tokens, length, self._arrived
             )
             if outcome.computed_tokens:
-                self._history.remember(self._record(outcome.computed_tokens), self._forecast)
+                self._history.remember(self._record(outcome), self._forecast)
         if change.token is not None:
             token = max(change.token, cached)  # another conversation may share more of it
             message = bisect_right(self._ends, token) if change.message is None else change.message
@@ -81,8 +91,16 @@ class CacheAccount:
         computed = max(min(outcome.computed_tokens, length) - cached, 0)
         return PrefixCache(cached, computed, change.reason, place)
 
-    def _record(self, computed: int) -> Record:
+    def _record(self, outcome: Outcome) -> Record:
+        computed = outcome.computed_tokens
         prompt, reply = self._outline.tokens, Message("assistant", self._reply.text, tuple(self._reply.calls))
         tokens = np.concatenate([prompt, np.array(self._tokens, np.int32)])[:computed].copy()
         whole = replace(self._outline, tokens=tokens)
-        return Record(self._scope, whole, min(len(prompt), computed), message_digest(reply))
+        return Record(
+            self._scope,
+            whole,
+            min(len(prompt), computed),
+            message_digest(reply),
+            abandoned=outcome.reason in ("cancelled", "error"),
+            opening=self._forecast.change.reason == "new_prompt",
+        )
