@@ -412,3 +412,9 @@ def test_every_answer_has_a_request_id_even_an_error(model, client, monkeypatch)
     with pytest.raises(anthropic.InternalServerError) as crashed:
         client.messages.create(**asked())
     assert crashed.value.request_id.startswith("req_")
+
+
+def test_the_list_of_models_is_as_the_sdk_expects(model, client):
+    [card] = client.models.list()
+    assert anthropic.types.ModelInfo.model_validate(card.to_dict()) == client.models.retrieve("any")
+    assert (card.id, card.max_input_tokens) == (model.service.name, model.service.context)
