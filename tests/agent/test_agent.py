@@ -15,6 +15,8 @@ import pytest
 from serving import eventually, tokenloom
 from tokenloom.agent.outline import outline_of
 
+CUT_OFF = ("read", '{"path": "a.')
+
 
 class Scripted(BaseHTTPRequestHandler):
     """Says the script's next step: a text, or a call in two halves. A token is three characters."""
@@ -42,6 +44,8 @@ class Scripted(BaseHTTPRequestHandler):
         chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [
             {"choices": [{"finish_reason": "stop"}]}
         ]
+        if step == CUT_OFF:
+            chunks[-1] = {"error": {"code": "tool_call_cut_off"}}
         usage = {
             "prompt_tokens": tokens,
             "completion_tokens": 5,
@@ -100,6 +104,11 @@ def test_the_loop_reports_in_order_and_its_history_only_grows(agent, folder):
     first, again, _, changed = (message["content"] for message in messages if message["role"] == "tool")
     assert (first, "unchanged" in again, changed) == ("x = 1\ny = 2", True, "x = 3\nz = 2")
     assert (folder / "a.py").read_bytes() == b"x = 3\r\nz = 2\r\n"
+
+
+def test_a_streamed_call_that_is_cut_off_is_not_run(agent):
+    done = agent([CUT_OFF])
+    assert (done.results, done.events[-1]["reason"]) == ([], "cut_off")
 
 
 def test_a_thinking_budget_is_sent_only_when_given(agent):

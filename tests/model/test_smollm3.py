@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scripted import Script
-from serving import CHAT, TEXT, serve, serve_here, tokenloom, user
+from serving import CHAT, TEXT, function, serve, serve_here, tokenloom, user
 from tiny_models import save_tiny
 from tokenloom.options import Options
 from tokenloom.service.service import Service
@@ -60,9 +60,20 @@ def test_its_chats_tokenise_as_transformers_does(folder, scripted, options):
 def test_its_reasoning_comes_apart_from_its_answer_over_http_and_in_the_terminal(scripted):
     scripted.script.text = f"<think>\n{THOUGHT}\n</think>\n{ANSWER}"
     message = scripted.ok(CHAT, messages=user("7 x 6?"), max_tokens=40)["choices"][0]["message"]
-    assert (message["reasoning_content"], message["content"]) == (THOUGHT, ANSWER)
+    assert (message["reasoning_content"], message["content"]) == (f"\n{THOUGHT}\n", ANSWER)
     done = tokenloom("chat", "--url", scripted.url, "--max-tokens", 40, input="7 x 6?\n")
     assert (done.stdout.split("> ")[1], THOUGHT in done.stderr) == (f"{ANSWER}\n", True)
+
+
+@pytest.mark.parametrize("thought", ["I will look.", "\nI will look.\n", "\n\n"])
+def test_its_call_is_replayed_whichever_way_it_spaces_its_thought(scripted, thought):
+    call = '<tool_call>\n{"name": "look", "arguments": {"page": 7}}\n</tool_call>'
+    scripted.script.text = f"<think>{thought}</think>\n{call}"
+    ask = {"tools": [function("look", {"page": {"type": "integer"}})], "max_tokens": 40}
+    first = scripted.ok(CHAT, messages=user("Go."), **ask)
+    history = [*user("Go."), first["choices"][0]["message"], {"role": "tool", "content": "Blank."}]
+    prompt = scripted.ok("/detokenize", **scripted.ok("/tokenize", messages=history, **ask))["prompt"]
+    assert f"assistant\n{scripted.script.text}<|im_end|>\n<|im_start|>user\nBlank." in prompt
 
 
 @pytest.mark.large
@@ -76,7 +87,7 @@ def test_the_real_weights_reason_then_answer_and_score_as_transformers_does():
         assert "17" in message["reasoning_content"] and "42" in message["content"]
         assert "think>" not in message["reasoning_content"] + message["content"]
         tokens = server.ok("/tokenize", messages=question)["tokens"]
-        tokens += server.ok("/tokenize", prompt=f"<think>\n{message['reasoning_content']}")["tokens"]
+        tokens += server.ok("/tokenize", prompt=f"<think>{message['reasoning_content']}")["tokens"]
 
     def ours(dtype):
         with serve(SMOLLM3, "--dtype", dtype, "--kv-cache-tokens", 512, "--device", "cpu") as server:

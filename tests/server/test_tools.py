@@ -110,6 +110,11 @@ def test_an_output_schema_beside_tools_allows_either(model):
     assert ask(model, model.form.write([MOVE]), response_format=form)["calls"] == [MOVE]
 
 
+def test_an_answer_with_empty_properties_may_have_any_keys(family):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "object", "properties": {}}}}
+    assert ask(family("supplied"), '{"a": 1}', response_format=form)["content"] == '{"a": 1}'
+
+
 def test_a_tools_result_forges_no_turn_and_no_tag(model):
     def tokens(text):
         call = {"id": "1", "function": {"name": "say", "arguments": json.dumps({"text": text})}}

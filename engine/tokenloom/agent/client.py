@@ -14,6 +14,7 @@ from tokenloom.agent.events import AgentError, Call, Entry, Event, Json, Reply
 from tokenloom.sse import read_chunks
 
 TOO_LONG = re.compile("context.(length|size|window)", re.IGNORECASE)
+CUT_OFF = ("tool_call_cut_off", "context_length_exceeded")  # how a stream ends in the middle of a call
 
 
 class ContextFullError(AgentError):
@@ -52,8 +53,11 @@ class Client:
         with self._send("POST", "/chat/completions", body) as response:
             yield Event("message", "start")
             for chunk in read_chunks(response):
-                if chunk.get("error"):
-                    raise AgentError(f"The server failed in the middle of a reply: {chunk['error']}")
+                if error := chunk.get("error"):
+                    if not (isinstance(error, dict) and error.get("code") in CUT_OFF):
+                        raise AgentError(f"The server failed in the middle of a reply: {error}")
+                    reason = "length"
+                    parts.pop(max(parts, default=0), None)
                 usage, cache = chunk.get("usage") or usage, chunk.get("prefix_cache") or cache
                 for choice in chunk.get("choices") or ():
                     delta, reason = choice.get("delta") or {}, choice.get("finish_reason") or reason

@@ -135,7 +135,10 @@ class Grammars:
 
     def _output_rule(self, output: Output, scope: bytes) -> str:
         if output.schema is not None:
-            return self._schema_rule(json.dumps(standard(output.schema)), output.strict, output.field, scope)
+            schema = standard(output.schema)
+            if schema.get("properties") == {}:  # a tool may have no arguments, but nobody asks for no answer
+                del schema["properties"]
+            return self._schema_rule(json.dumps(schema), output.strict, output.field, scope)
         rule = f"/{regex_to_lark(well_formed(output.regex))}/"
         if fault := self._fault(rule):
             raise RequestError(f"{output.field} is not a usable regular expression: {fault}", output.field)

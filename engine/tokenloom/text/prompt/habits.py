@@ -97,7 +97,11 @@ def with_reasoning(writer: TurnWriter, thought: ThoughtFormat, tools: list[Json]
     unthinking = attempt(writer, round_trip()[:1], tools, enable_thinking=False)
     if found := re.search(rf"{closing}(\n+)\Z", unthinking):
         thought = replace(thought, gap=found[1])
-    return replace(writer, reasoning="text", thought=thought)
+    writer = replace(writer, reasoning="text", thought=thought)
+    if "Thought." in attempt(writer, round_trip(reasoning="Thought."), tools):
+        # Then the newlines are the model's to choose, and they come back only as a part of its reasoning.
+        return replace(writer, thought=replace(thought, padding=""))
+    return writer
 
 
 def fitted_writer(
