@@ -345,6 +345,7 @@ def test_a_cap_of_0_only_fills_the_cache_and_one_of_minus_1_is_none(model, clien
     assert (empty.content, empty.stop_reason, empty.usage.output_tokens) == ([], "max_tokens", 0)
     whole = model.ok(MESSAGES, **body | {"max_tokens": -1})
     assert (whole["content"], whole["usage"]["input_tokens"]) == ([text("High tide.")], 1)
+    assert model.ok(MESSAGES, **body, n_predict=0)["content"] == []
     budget = {"task_budget": {"type": "tokens", "total": 900, "remaining": 2}}
     assert model.ok(MESSAGES, **body, output_config=budget)["usage"]["output_tokens"] == 2
 

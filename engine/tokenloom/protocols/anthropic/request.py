@@ -103,11 +103,11 @@ class MessagesRequest(SamplingFields, MessagesPrompt):
     @property
     def cap(self) -> int | None:
         """One reply can't have more than is left for the whole task."""
-        field = "output_config.task_budget"
-        if not (budget := member(self.output_config, "task_budget", dict, "output_config", {})):
-            return self.max_tokens
-        left = max(member(budget, "remaining", int, field, member(budget, "total", int, field)), 0)
-        return left if self.max_tokens in (None, -1) else min(left, self.max_tokens)
+        caps = [cap for cap in (self.max_tokens, self.n_predict) if cap is not None and cap != -1]
+        if budget := member(self.output_config, "task_budget", dict, "output_config", {}):
+            field = "output_config.task_budget"
+            caps.append(max(member(budget, "remaining", int, field, member(budget, "total", int, field)), 0))
+        return min(caps, default=None)
 
     def job_spec(self) -> JobSpec:
         conversation = self.conversation()
