@@ -12,7 +12,7 @@ from serving import CHAT, TEXT, eventually, serve, together, tokenloom, user
 
 pytest.importorskip("ray")
 
-from tokenloom.replicas.ingress import session_of
+from tokenloom.replicas.ingress import PASSED_ON, passed_on, session_of
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +132,12 @@ def test_a_session_is_its_scope_and_its_opening():
         == 4
     )
     assert len({name(messages=odd) for odd in (None, [], 7, [[]], [{"content": [1]}], {"a": 1})}) <= 2
+
+
+def test_a_replica_gets_the_betas_header_but_no_other_of_the_clients():
+    beta = (b"anthropic-beta", b"fine-grained-tool-streaming-2025-05-14")
+    scope = dict.fromkeys(PASSED_ON) | {"headers": [(b"cookie", b"a"), beta]}
+    assert passed_on(scope)["headers"][1:] == [beta]
 
 
 def test_a_model_that_cannot_load_is_explained_without_a_traceback(tmp_path):

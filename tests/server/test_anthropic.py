@@ -1,9 +1,11 @@
 """Anthropic's protocol, through its own SDK, against a scripted model."""
 
 import base64
+import copy
 import json
 import typing
 import uuid
+from dataclasses import replace
 
 import anthropic
 import jsonschema
@@ -18,6 +20,7 @@ MESSAGES = "/v1/messages"
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 WRITE, READ = ({"name": name, "input_schema": PATH} for name in ("write", "read"))
 EAGER = {"eager_input_streaming": True}
+FINE_GRAINED = "fine-grained-tool-streaming-2025-05-14"
 LONG_PATH = "notes/" + "very/" * 20 + "deep.txt"
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 THOUGHT = "<think>\nIs it é?\n</think>\n\n"
@@ -82,12 +85,27 @@ def test_a_call_comes_in_pieces_only_where_that_is_asked_for(model, client, tool
     assert message.stop_reason == "tool_use"
 
 
-def test_the_servers_option_decides_only_for_a_stream_that_says_nothing():
-    def streamed(**body):
-        return MessagesRequest(**asked(**body)).job_spec().streamed_tools
-
-    assert streamed(tools=[WRITE], stream=True) is None
-    assert streamed(tools=[WRITE | EAGER]) == streamed(tools=[WRITE], stream=True, tool_stream=False) == set()
+@pytest.mark.parametrize(
+    ("option", "more", "streamed"),
+    [
+        (True, {}, [False, True]),
+        (True, {"extra_body": {"tool_stream": False}}, [False, False]),
+        (False, {"betas": ["other-2025-01-01", FINE_GRAINED]}, [False, True]),
+        (False, {"betas": [FINE_GRAINED], "extra_body": {"tool_stream": False}}, [False, False]),
+    ],
+)
+def test_the_beta_or_the_servers_option_streams_the_tools_that_say_nothing(model, option, more, streamed):
+    model.script.text = call("write", path=LONG_PATH) + "\n" + call("read", path=LONG_PATH)
+    tools = [WRITE | {"eager_input_streaming": False}, READ]
+    service = copy.copy(model.service)
+    service.jobs = replace(service.jobs, tool_stream=option)
+    with (
+        serve_here(service) as running,
+        anthropic.Anthropic(base_url=running.url, api_key="unused") as client,
+    ):
+        events = client.beta.messages.create(**asked(tools=tools), stream=True, **more)
+        places = [event.index for event in events if event.type == "content_block_delta"]
+    assert [places.count(index) > 1 for index in (0, 1)] == streamed
 
 
 @pytest.mark.parametrize("eagerly", [False, True])

@@ -12,7 +12,10 @@ from serving import CHAT, TEXT, function, serve_here, user
 from tokenloom import RequestError, SamplingParams
 from tokenloom.decoding.penalties import Penalties
 from tokenloom.options import Options
+from tokenloom.protocols.anthropic import MessagesRequest
 from tokenloom.protocols.chat import ChatRequest
+from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
+from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.request import Request
 from tokenloom.service.service import Service
 from tokenloom.text.prompt.messages import NOT_TEXT, read_messages
@@ -106,6 +109,9 @@ def test_an_answers_form_is_obeyed_in_every_servers_spelling(model, fields, said
     [
         ({"typical_p": 0.9}, "typical_p"),
         ({"mirostat": 2}, "mirostat"),
+        ({"samplers": ["temperature", "top_k"]}, "samplers"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"verbosity": "none"}, "verbosity"),
         ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
         ({"reasoning_format": "none"}, "reasoning_format"),
         ({"repeat_penalty": -1}, "repeat_penalty"),
@@ -129,6 +135,18 @@ def test_neutral_values_change_nothing(model):
         "mirostat": 0,
         "mirostat_tau": 5,
         "top_n_sigma": -1,
+        "samplers": [
+            "penalties",
+            "dry",
+            "top_n_sigma",
+            "top_k",
+            "typ_p",
+            "top_p",
+            "min_p",
+            "xtc",
+            "temperature",
+        ],
+        "prompt_logprobs": False,
         "lora": [],
         "echo": False,
     }
@@ -144,13 +162,35 @@ def test_neutral_values_change_nothing(model):
         ({"thinking_token_budget": 9}, 9, {"enable_thinking": True}),
         ({"thinking": {"type": "enabled", "budget_tokens": 9}}, 9, {"enable_thinking": True}),
         ({"thinking": {"type": "disabled"}}, 0, {"enable_thinking": False}),
+        ({"thinking": {"type": "adaptive"}}, None, {"enable_thinking": True}),
+        ({"thinking": False}, 0, {"enable_thinking": False}),
         ({"enable_thinking": False}, 0, {"enable_thinking": False}),
         ({"enable_thinking": True}, None, {"enable_thinking": True}),
     ],
 )
-def test_how_much_to_think_reaches_the_grammar_and_the_template(fields, budget, options):
-    spec = ChatRequest(messages=user("Go."), **fields).job_spec()
-    assert (spec.rules.thinking_budget, spec.prompts[0].template_options) == (budget, options)
+def test_how_much_to_think_reaches_the_grammar_and_the_template_on_every_route(
+    model, fields, budget, options
+):
+    turn = read_turn(ResponsesRequest(input="Go.", **fields), "", ResponseStore(None), model.service.prompts)
+    for body in (turn, *(kind(messages=user("Go."), **fields) for kind in (ChatRequest, MessagesRequest))):
+        spec = body.job_spec()
+        assert (spec.rules.thinking_budget, spec.prompts[0].template_options) == (budget, options)
+
+
+@pytest.mark.parametrize("path", [TEXT, CHAT, "/v1/responses", "/v1/messages"])
+def test_every_route_takes_the_other_routes_names_for_a_cap_and_for_stop_strings(model, path):
+    def tokens(**fields):
+        usage = model.ok(path, prompt="Go." * (path == TEXT), input="Go.", messages=user("Go."), **fields)[
+            "usage"
+        ]
+        return usage.get("completion_tokens", usage.get("output_tokens"))
+
+    model.script.text = "123456789"
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"):
+        assert tokens(**{name: 2}) == 2
+    assert tokens(max_tokens=5, n_predict=0) == 0
+    assert tokens(max_tokens=2, max_completion_tokens=3) == 3
+    assert tokens(stop_sequences=["4"]) == tokens(stop="4") == 4
 
 
 def test_verbosity_is_put_to_the_model_and_reasoning_can_be_left_out(model):

@@ -11,6 +11,7 @@ import pytest
 
 from serving import serve_here, user
 from tokenloom.protocols.responses import store
+from tokenloom.service.jobs import JobBuilder
 from tokenloom.text.prompt.messages import NOT_TEXT
 
 RESPONSES = "/v1/responses"
@@ -332,19 +333,44 @@ def test_the_store_is_bounded_in_size_and_age_and_honours_an_erasure_in_flight(m
     kept = store.ResponseStore(ttl=60, capacity=100_000)
 
     def keep(name, size=9000):
-        return kept.keeper(b"", [{"id": "i", "content": "x" * size}])({"id": name, "output": []})
+        items = [{"id": "i", "content": "x" * size}]
+        return kept.keeper(b"", items, kept.erasure(b""))({"id": name, "output": []})
 
     for number in range(30):
         assert keep(str(number)) and kept.get(b"", "0")
     assert [number for number in range(30) if kept.get(b"", str(number))] == [0, *range(22, 30)]
     assert not keep("huge", 50_000)
-    late = kept.keeper(b"other", [])
+    late = kept.keeper(b"other", [], kept.erasure(b"other"))
     kept.forget(b"other")
     assert not late({"id": "late", "output": []})
     kept.get(b"", "0").used -= 61
     for number in range(22, 30):
         kept.delete(b"", str(number))
     assert not kept.get(b"", "0")
+
+
+def test_an_erasure_while_a_request_is_being_read_keeps_its_history_from_living_on(model, monkeypatch):
+    first = model.ok(RESPONSES, input="A secret.", cache_salt="race")
+    build = JobBuilder.build
+
+    def erased_meanwhile(*arguments):
+        assert model.http.delete("/v1/cache?cache_salt=race").status_code == 200
+        return build(*arguments)
+
+    monkeypatch.setattr(JobBuilder, "build", erased_meanwhile)
+    second = model.ok(RESPONSES, input="More.", previous_response_id=first["id"], cache_salt="race")
+    assert not second["store"]
+
+
+def test_compaction_is_refused_only_once_it_is_due(model):
+    def asked(threshold):
+        return {
+            "input": "Go.",
+            "context_management": [{"type": "compaction", "compact_threshold": threshold}],
+        }
+
+    length = model.ok(RESPONSES, **asked(1000))["usage"]["input_tokens"]
+    assert model.refusal(RESPONSES, **asked(length))["param"] == "context_management"
 
 
 def test_truncation_drops_the_oldest_turns_and_then_keeps_the_same_start(model):

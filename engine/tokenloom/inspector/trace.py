@@ -24,7 +24,7 @@ class TraceRequest(ChatRequest):
 
     def job_spec(self) -> JobSpec:
         source = self.conversation() if self.prompt is None else self.prompt
-        params = replace(self.sampling(max_tokens=self.max_tokens, logprobs=CANDIDATES), n=1)
+        params = replace(self.sampling(logprobs=CANDIDATES), max_tokens=self.max_tokens, n=1)
         return JobSpec([source], params, self.rules(), traced=True)
 
     def adapter(self, job: Job) -> "TraceAdapter":

@@ -9,17 +9,16 @@ from pydantic import AliasChoices, Field
 from tokenloom.errors import RequestError
 from tokenloom.limits import TOOLS, TOP_LOGPROBS
 from tokenloom.protocols.chat_calls import FunctionCall, ToolCalls
-from tokenloom.protocols.choices import DONE, CompletionAdapter, CompletionFields, finite, token_text
+from tokenloom.protocols.choices import DONE, CompletionAdapter, CompletionFields, scored
 from tokenloom.protocols.custom_tools import read_custom_tool
-from tokenloom.protocols.fields import EFFORTS, ChatFields, read_rules, read_tool
+from tokenloom.protocols.fields import ChatFields, read_rules, read_tool, with_verbosity
 from tokenloom.protocols.wire import Json, Many, error_body, sse
 from tokenloom.service.jobs import Job, JobSpec
-from tokenloom.text.conversation import Conversation, Message, Rules, Tool
+from tokenloom.text.conversation import Conversation, Rules, Tool
 from tokenloom.text.prompt.messages import member, read_messages, read_text
 from tokenloom.text.reply.events import Choice, Delta, Finish, Token
 
 TOOL_TYPES = {"function": read_tool, "custom": read_custom_tool}
-VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
 
 
 class ChatPrompt(ChatFields):
@@ -29,39 +28,10 @@ class ChatPrompt(ChatFields):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     verbosity: str = ""
-    # Each provider has its own field for how much to think.
-    reasoning_effort: str = ""
-    reasoning: Json = Field(default_factory=dict)
-    thinking: Json = Field(default_factory=dict)
-    enable_thinking: bool | None = None
-
-    @property
-    def effort(self) -> str:
-        return self.reasoning_effort or member(self.reasoning, "effort", str, "reasoning", "")
-
-    @property
-    def thinks(self) -> bool | None:
-        """Whether a field turns reasoning on or off."""
-        by_type = {"enabled": True, "disabled": False}.get(member(self.thinking, "type", str, "thinking", ""))
-        switches = (self.enable_thinking, self.reasoning.get("enabled"), by_type)
-        return next((switch for switch in switches if isinstance(switch, bool)), None)
-
-    @property
-    def reasoning_budget(self) -> int | None:
-        tokens = max(
-            member(self.reasoning, "max_tokens", int, "reasoning", -1),
-            member(self.thinking, "budget_tokens", int, "thinking", -1),
-        )
-        return self.budget(0 if self.thinks is False else tokens if tokens >= 0 else EFFORTS.get(self.effort))
 
     def conversation(self) -> Conversation:
-        messages = read_messages(self.messages)
-        if hint := VERBOSITY.get(self.verbosity):
-            place = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
-            messages = (*messages[:place], Message("system", hint), *messages[place:])
-        options: Json = {"enable_thinking": True} if self.thinks else {}
-        options |= {"documents": self.documents} if self.documents else {}
-        options |= self.template_options(self.reasoning_budget, self.effort)
+        messages = with_verbosity(read_messages(self.messages), self.verbosity, "verbosity")
+        options = ({"documents": self.documents} if self.documents else {}) | self.template_options()
         whole = Conversation(messages, tuple(self._read_tools()), options)
         if self.continue_final_message and messages[-1].role == "assistant":
             return replace(whole, messages=messages[:-1], prefill=messages[-1].text)
@@ -88,7 +58,6 @@ class ChatRequest(CompletionFields, ChatPrompt):
 
     messages: Many[Json]
     function_call: str | Json = ""  # what came before `tool_choice`
-    parallel_tool_calls: bool = True
     include_reasoning: bool = True
     prediction: Json = Field(default_factory=dict)
     logprobs: bool = False
@@ -109,14 +78,15 @@ class ChatRequest(CompletionFields, ChatPrompt):
         )
 
     def job_spec(self) -> JobSpec:
-        conversation, cap = self.conversation(), self.cap()
+        conversation = self.conversation()
         params = self.sampling(
-            max_tokens=cap,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             prediction=read_text(self.prediction.get("content"), "prediction.content"),
         )
         streamed = self.streamed_tools(conversation.tools)
-        return JobSpec([conversation], params, self.rules(), prompt_only=cap == 0, streamed_tools=streamed)
+        return JobSpec(
+            [conversation], params, self.rules(), prompt_only=self.cap == 0, streamed_tools=streamed
+        )
 
     def adapter(self, job: Job) -> "ChatAdapter":
         return ChatAdapter(job, self)
@@ -129,10 +99,6 @@ class ChatRequest(CompletionFields, ChatPrompt):
         if isinstance(call, dict) and call.get("name") in [each.get("name") for each in self.functions]:
             return {"type": "function", "function": call}
         raise RequestError("function_call must be auto, none or one of the functions.", "function_call")
-
-
-def scored(token: Token) -> Json:
-    return {"token": token_text(token), "logprob": finite(token.logprob), "bytes": list(token.piece)}
 
 
 def cut_off_error(finish: Finish, context: int) -> Json:
@@ -194,8 +160,4 @@ class ChatAdapter(CompletionAdapter):
         return [*(line for line in super().ending() if line != DONE), sse(error), DONE]
 
     def _logprobs(self, tokens: tuple[Token, ...]) -> Json | None:
-        if not self._scored:
-            return None
-        return {
-            "content": [scored(token) | {"top_logprobs": list(map(scored, token.top))} for token in tokens]
-        }
+        return {"content": scored(tokens)} if self._scored else None

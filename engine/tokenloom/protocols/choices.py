@@ -41,13 +41,6 @@ class CompletionFields(SamplingFields):
     guided_json: Json | str | None = None
     guided_regex: str = ""
     guided_choice: Many[str] = Field(default_factory=list)
-    max_tokens: int | None = Field(None, ge=-1)
-    max_completion_tokens: int | None = Field(None, ge=-1)
-
-    def cap(self, default: int | None = None) -> int | None:
-        """On the reply's tokens, where -1 is none."""
-        caps = (self.max_completion_tokens, self.max_tokens, self.n_predict, default)
-        return next((cap for cap in caps if cap is not None), None)
 
     def output(self) -> Output | None:
         others = {name: getattr(self, name) for name in FORMS if name in CompletionFields.model_fields}
@@ -60,6 +53,15 @@ def token_text(token: Token) -> str:
 
 def finite(logprob: float | None) -> float | None:
     return None if logprob is None else max(logprob, LOWEST_LOGPROB)
+
+
+def scored(tokens: Iterable[Token]) -> list[Json]:
+    """Log-probabilities, as chat completions and Responses list them."""
+
+    def entry(token: Token) -> Json:
+        return {"token": token_text(token), "logprob": finite(token.logprob), "bytes": list(token.piece)}
+
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]
 
 
 def usage_json(usage: Usage) -> Json:

@@ -10,10 +10,13 @@ from pydantic import AliasChoices, Field
 from tokenloom.errors import RequestError
 from tokenloom.limits import TOP_LOGPROBS
 from tokenloom.protocols.choices import CompletionAdapter, CompletionFields, finite, token_text
+from tokenloom.protocols.fields import CAP_NAMES
 from tokenloom.protocols.wire import Json, Texts
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Rules
 from tokenloom.text.reply.events import Choice, Delta, Token
+
+DEFAULT_CAP = 16  # OpenAI's, on this route alone
 
 
 class CompletionRequest(CompletionFields):
@@ -24,6 +27,10 @@ class CompletionRequest(CompletionFields):
         None, ge=0, le=TOP_LOGPROBS, validation_alias=AliasChoices("logprobs", "n_probs")
     )
     echo: bool = False
+
+    @property
+    def cap(self) -> int | None:
+        return super().cap if self.model_fields_set.intersection(CAP_NAMES) else DEFAULT_CAP
 
     @property
     def prompts(self) -> list[Any]:
@@ -37,10 +44,10 @@ class CompletionRequest(CompletionFields):
             raise RequestError("echo can't be used with a suffix. Leave one out.", "echo")
         return JobSpec(
             self.prompts,
-            self.sampling(max_tokens=self.cap(16), logprobs=self.logprobs),
+            self.sampling(logprobs=self.logprobs),
             Rules(output=self.output()),
             score_prompt=self.echo and self.logprobs is not None,
-            prompt_only=self.cap() == 0,
+            prompt_only=self.cap == 0,
             suffix=self.suffix,
             bare=not self.add_special_tokens,
         )

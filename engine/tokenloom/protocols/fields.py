@@ -8,19 +8,23 @@ from pydantic import AliasChoices, Field
 from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.params import SamplingParams
+from tokenloom.protocols.thinking import ThinkingFields
 from tokenloom.protocols.wire import Body, Json, Many
-from tokenloom.text.conversation import Output, Rules, Tool
+from tokenloom.text.conversation import Message, Output, Rules, Tool
 from tokenloom.text.dialects import standard
 from tokenloom.text.prompt.messages import member
 from tokenloom.text.schemas import require_small
 
+# llama-server's own order, which its clients send even when they use none of the samplers that we lack.
+USUAL_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 # Other servers' fields that would change the reply, and the values, beside empty ones, with which they don't.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["best_of", "typical_p", "tfs_z", "min_keep"], (1,)),
     **dict.fromkeys(["top_n_sigma", "adaptive_target", "t_max_predict_ms"], (-1,)),
     # Other ways to choose tokens
     **dict.fromkeys(["use_beam_search", "mirostat", "mirostat_mode", "dynatemp_range", "top_a"], ()),
-    **dict.fromkeys(["dry_multiplier", "xtc_probability", "samplers", "watermarking"], ()),
+    **dict.fromkeys(["dry_multiplier", "xtc_probability", "watermarking"], ()),
+    "samplers": (USUAL_SAMPLERS, "edskypmxt"),  # by their names, or by a letter for each
     **dict.fromkeys(["logits_processors", "vllm_xargs", "repetition_detection", "n_indent"], ()),
     **dict.fromkeys(["min_tokens", "bad_words", "allowed_token_ids", "reasoning_budget_message"], ()),
     # Other grammars
@@ -39,15 +43,8 @@ COMPLETIONS_ONLY: dict[str, tuple[object, ...]] = {
         ["json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs"], ()
     ),
 }
-# Tokens of reasoning. Any other effort has no limit.
-EFFORTS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
-BUDGET_FIELDS = (
-    "thinking_budget",
-    "thinking_token_budget",
-    "thinking_budget_tokens",
-    "reasoning_budget_tokens",
-)
-TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
+VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
+CAP_NAMES = ("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
 
 
 class SamplingFields(Body):
@@ -66,47 +63,56 @@ class SamplingFields(Body):
     presence_penalty: float = 0
     logit_bias: dict[int, float] = Field(default_factory=dict, fail_fast=True)
     stop: str | Many[str] = Field(default_factory=list)
+    stop_sequences: Many[str] = Field(default_factory=list)  # Anthropic's name for it
     stop_token_ids: Many[int] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    n_predict: int | None = Field(None, ge=-1)  # llama-server's cap on the reply
+    max_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+    max_output_tokens: int | None = Field(None, ge=-1)
+    n_predict: int | None = Field(None, ge=-1)
     n: int = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
     ignore_eos: bool = False
     speculate: bool = True
     cache_salt: str = ""
     service_tier: str = ""
 
-    def sampling(self, max_tokens: int | None = None, **more: Any) -> SamplingParams:
-        """A cap of -1 is none. A cap of 0 is for the caller to pass on, as `JobSpec.prompt_only`."""
-        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        caps = [cap or 1 for cap in (max_tokens, fields.pop("n_predict")) if cap not in (None, -1)]
-        fields["max_tokens"] = min(caps, default=None)
+    @property
+    def cap(self) -> int | None:
+        """The most tokens that the reply may have, by whichever route's name. -1 is no cap."""
+        # OpenAI's newer name takes the place of its older one. Otherwise every cap holds.
+        older = self.max_tokens if self.max_completion_tokens is None else None
+        caps = (self.max_output_tokens, self.max_completion_tokens, older, self.n_predict)
+        return min((cap for cap in caps if cap is not None and cap >= 0), default=None)
+
+    def sampling(self, **more: Any) -> SamplingParams:
+        """A cap of 0 is for the caller to pass on, as `JobSpec.prompt_only`."""
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields if name not in CAP_NAMES}
+        fields["max_tokens"] = None if self.cap is None else max(self.cap, 1)
+        fields["stop"] = fields.pop("stop_sequences") or self.stop
         fields["seed"] = None if self.seed == -1 else self.seed  # llama-server's way to ask for a random one
         return SamplingParams(priority=fields.pop("service_tier") == "priority", **fields, **more)
 
 
-class ChatFields(Body):
+class ChatFields(ThinkingFields):
     tools: Many[Json] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: str | Json = "auto"
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    thinking_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*BUDGET_FIELDS))
+    parallel_tool_calls: bool = True
     tool_stream: bool | None = None
     stream: bool = False
 
-    def streamed_tools(self, tools: tuple[Tool, ...]) -> frozenset[str] | None:
-        if self.stream and self.tool_stream is None:
-            return None
-        return frozenset(tool.name for tool in tools if self.stream and self.tool_stream)
+    def streamed_tools(self, tools: tuple[Tool, ...]) -> dict[str, bool | None]:
+        return {tool.name: self.tool_stream for tool in tools if self.stream}
 
-    def budget(self, otherwise: int | None) -> int | None:
-        return otherwise if self.thinking_budget in (None, -1) else self.thinking_budget
 
-    def template_options(self, budget: int | None, effort: str = "") -> Json:
-        """Some templates turn reasoning on or off, and some tell the model how hard to think."""
-        options: Json = {} if budget is None and not effort else {"enable_thinking": budget != 0}
-        if effort:
-            options["reasoning_effort"] = TEMPLATE_EFFORTS.get(effort, "high")
-        return options | self.chat_template_kwargs
+def with_verbosity(messages: tuple[Message, ...], verbosity: str, field: str) -> tuple[Message, ...]:
+    """Open models have no setting for verbosity, so they are asked in words, after the system prompt."""
+    if verbosity in ("", "medium"):
+        return messages
+    if verbosity not in VERBOSITY:
+        raise RequestError(f"{field} must be low, medium or high.", field)
+    place = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    return (*messages[:place], Message("system", VERBOSITY[verbosity]), *messages[place:])
 
 
 def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:

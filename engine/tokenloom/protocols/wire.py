@@ -16,6 +16,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 Texts = str | Many[int] | Many[str] | Many[Many[int]]
+ZERO_ASKS = ("prompt_logprobs",)  # here 0 isn't empty: it asks for scores with no alternatives
 ANTHROPIC_ERRORS = {
     401: "authentication_error",
     403: "permission_error",
@@ -37,7 +38,9 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             return body
         for name, harmless in cls.unsupported.items():
-            if body.get(name) and body[name] not in harmless:
+            value = body.get(name)
+            asks = value or (name in ZERO_ASKS and value == 0 and value is not False)
+            if asks and value not in harmless:
                 raise RequestError(f"{name} is not supported. Leave it out.", name)
         return {name: value for name, value in body.items() if value is not None}
 

@@ -69,7 +69,9 @@ def words(content: Any) -> Any:
 
 
 def passed_on(scope: Scope) -> Scope:
-    return {key: scope[key] for key in PASSED_ON} | {"headers": [(b"content-type", b"application/json")]}
+    betas = [header for header in scope["headers"] if header[0] == b"anthropic-beta"]
+    headers = [(b"content-type", b"application/json"), *betas]
+    return {key: scope[key] for key in PASSED_ON} | {"headers": headers}
 
 
 class Merged:

@@ -55,8 +55,8 @@ def reply_routes(jobs: JobBuilder, metrics: Metrics, store: ResponseStore) -> AP
         return answer(turn, key, body.stream)
 
     @router.post("/v1/messages")
-    def anthropic_messages(body: MessagesRequest, key: Key) -> Response:
-        return answer(body, key, body.stream)
+    def anthropic_messages(body: MessagesRequest, key: Key, request: Request) -> Response:
+        return answer(body.with_betas(",".join(request.headers.getlist("anthropic-beta"))), key, body.stream)
 
     @router.post("/inspect/story", deprecated=True)  # the same route, for callers that know it by this name
     @router.post("/inspect/trace")

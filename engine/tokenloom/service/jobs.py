@@ -10,7 +10,7 @@ engine reads a copy of the text itself.
 """
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -46,8 +46,8 @@ class JobSpec:
     score_prompt: bool = False  # give the prompt's own tokens log-probabilities too
     traced: bool = False  # note what each step does for it
     prompt_only: bool = False  # compute the prompt, to cache or score it, and reply with no tokens
-    # The tools whose calls are passed on as they are written. None leaves that to the server's option.
-    streamed_tools: frozenset[str] | None = frozenset()
+    # By a tool's name, whether its calls are passed on as they are written. None leaves that to the server.
+    streamed_tools: Mapping[str, bool | None] = field(default_factory=dict)
     suffix: str = ""  # the text that a raw prompt's reply is to lead up to
     bare: bool = False  # a raw text gets no start token
 
@@ -138,9 +138,8 @@ class JobBuilder:
     def _text_maker(
         self, spec: JobSpec, prompt: Prompt, layout: Layout, strings: tuple[str, ...], ends: frozenset[int]
     ) -> Callable[[], ReplyText]:
-        streamed, tokenizer = spec.streamed_tools, self.prompts.tokenizer
-        if streamed is None:
-            streamed = frozenset(tool.name for tool in layout.tools if self.tool_stream)
+        asked, tokenizer = spec.streamed_tools, self.prompts.tokenizer
+        streamed = frozenset(name for name, on in asked.items() if (self.tool_stream if on is None else on))
         unwritten = self._unwritten_tokens(layout) if spec.params.skip_special_tokens else {}
         silent, passing = ends.union(unwritten), {t: text for t, text in unwritten.items() if t not in ends}
         stops = Stops(strings, passing, spec.params.include_stop_str_in_output)

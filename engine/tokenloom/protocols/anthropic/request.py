@@ -1,6 +1,5 @@
 """The body of a request to /v1/messages, and what each of its fields asks of the engine."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -13,19 +12,17 @@ from tokenloom.protocols.anthropic.history import History
 from tokenloom.protocols.anthropic.toolbox import Toolbox
 from tokenloom.protocols.fields import (
     COMPLETIONS_ONLY,
-    EFFORTS,
     ChatFields,
     SamplingFields,
     read_output,
     read_rules,
 )
+from tokenloom.protocols.thinking import EFFORTS, THINKING_TYPES
 from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation
 from tokenloom.text.prompt.messages import member
 
-# Each `thinking.type`, and whether it turns reasoning on.
-THINKING = {"enabled": True, "adaptive": True, "between_tools": True, "disabled": False}
 # Each `thinking.display`, and whether the reply shows the reasoning. There are no updates or titles to show.
 DISPLAYS = {"summarized": True, "omitted": False, "updates": False, "titles": False}
 EFFORT_NAMES = (*EFFORTS, "high", "xhigh", "max")
@@ -43,7 +40,6 @@ class MessagesPrompt(ChatFields):
 
     messages: Many[Json] = Field(min_length=1)
     system: str | Many[Json] = ""
-    thinking: Json = Field(default_factory=dict)
     output_config: Json = Field(default_factory=dict)
     context_management: Json = Field(default_factory=dict)
 
@@ -53,7 +49,7 @@ class MessagesPrompt(ChatFields):
 
     @cached_property
     def thinking_type(self) -> str:
-        return one_of(self.thinking, "type", tuple(THINKING), "thinking")
+        return one_of(self.thinking, "type", tuple(THINKING_TYPES), "thinking")
 
     @cached_property
     def effort(self) -> str:
@@ -62,14 +58,7 @@ class MessagesPrompt(ChatFields):
         for index, message in enumerate(self.messages):
             config = member(message, "output_config", dict, f"messages[{index}]", {})
             effort = one_of(config, "effort", EFFORT_NAMES, f"messages[{index}].output_config") or effort
-        return effort
-
-    @property
-    def reasoning_budget(self) -> int | None:
-        if self.thinking_type == "disabled":
-            return self.budget(0)
-        tokens = member(self.thinking, "budget_tokens", int, "thinking", 0)
-        return self.budget(tokens if tokens > 0 else EFFORTS.get(self.effort))
+        return effort or super().effort
 
     @cached_property
     def context(self) -> tuple[Conversation, list[Json]]:
@@ -77,10 +66,7 @@ class MessagesPrompt(ChatFields):
         messages = History(self.toolbox).read(self.system, self.messages)
         begun = messages and messages[-1].role == self.messages[-1]["role"] == "assistant"
         prefill = messages.pop().text if begun and not messages[-1].calls else ""
-        options = self.template_options(self.reasoning_budget, self.effort)
-        if THINKING.get(self.thinking_type):
-            options = {"enable_thinking": True} | options
-        conversation = Conversation(tuple(messages), self.toolbox.shown(), options, prefill)
+        conversation = Conversation(tuple(messages), self.toolbox.shown(), self.template_options(), prefill)
         return edited(conversation, self.context_management)
 
     def conversation(self) -> Conversation:
@@ -96,18 +82,16 @@ class MessagesRequest(SamplingFields, MessagesPrompt):
         "resumption": ({"type": "disabled"},),
     }
 
-    max_tokens: int | None = Field(None, ge=-1)
-    stop_sequences: Many[str] = Field(default_factory=list)
     output_format: Json = Field(default_factory=dict)
 
     @property
     def cap(self) -> int | None:
         """One reply can't have more than is left for the whole task."""
-        caps = [cap for cap in (self.max_tokens, self.n_predict) if cap is not None and cap != -1]
-        if budget := member(self.output_config, "task_budget", dict, "output_config", {}):
-            field = "output_config.task_budget"
-            caps.append(max(member(budget, "remaining", int, field, member(budget, "total", int, field)), 0))
-        return min(caps, default=None)
+        cap, field = super().cap, "output_config.task_budget"
+        if not (budget := member(self.output_config, "task_budget", dict, "output_config", {})):
+            return cap
+        left = max(member(budget, "remaining", int, field, member(budget, "total", int, field)), 0)
+        return left if cap is None else min(cap, left)
 
     def job_spec(self) -> JobSpec:
         conversation = self.conversation()
@@ -118,15 +102,21 @@ class MessagesRequest(SamplingFields, MessagesPrompt):
         at_once = self.thinking_type == "between_tools" and not after_result
         rules = read_rules(
             self.tool_choice,
-            parallel=not one_call,
+            parallel=self.parallel_tool_calls and not one_call,
             output=read_output(form, "output_config.format", strict=True),
             thinking_budget=0 if at_once else self.reasoning_budget,
         )
-        params = replace(self.sampling(max_tokens=self.cap), stop=self.stop_sequences or self.stop)
-        streamed = (
-            self.toolbox.streamed(self.streamed_tools(conversation.tools)) if self.stream else frozenset()
+        # A tool's own word counts before the request's.
+        streamed = self.streamed_tools(conversation.tools) | (self.toolbox.eager() if self.stream else {})
+        return JobSpec(
+            [conversation], self.sampling(), rules, prompt_only=self.cap == 0, streamed_tools=streamed
         )
-        return JobSpec([conversation], params, rules, prompt_only=self.cap == 0, streamed_tools=streamed)
+
+    def with_betas(self, names: str) -> "MessagesRequest":
+        """From the anthropic-beta header. One beta is the older way to ask for streamed calls."""
+        if "fine-grained-tool-streaming" in names and self.tool_stream is None:
+            return self.model_copy(update={"tool_stream": True})
+        return self
 
     def adapter(self, job: Job) -> MessagesAdapter:
         display = one_of(self.thinking, "display", tuple(DISPLAYS), "thinking")

@@ -97,12 +97,9 @@ class Toolbox:
         self.load(self._chosen)
         return tuple(self._entries[name].tool for name in self._shown)
 
-    def streamed(self, otherwise: frozenset[str] | None) -> frozenset[str] | None:
-        """A tool's own word counts before the request's, which is `otherwise`."""
-        said = {name: entry.eager for name, entry in self._entries.items() if entry.eager is not None}
-        if not said:
-            return otherwise
-        return frozenset(name for name in self._shown if said.get(name, name in (otherwise or ())))
+    def eager(self) -> dict[str, bool]:
+        """Whether a tool's calls are streamed, for each tool that says."""
+        return {name: entry.eager for name, entry in self._entries.items() if entry.eager is not None}
 
     def names_for_client(self, name: str) -> Json:
         if toolset := self._entries[name].toolset:

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
-from tokenloom.protocols.chat import scored
+from tokenloom.protocols.choices import scored
 from tokenloom.protocols.content_blocks import Block, BlockAdapter
 from tokenloom.protocols.custom_tools import InputReader
 from tokenloom.protocols.responses.ids import item_id
 from tokenloom.protocols.responses.kinds import KINDS, Kind
 from tokenloom.protocols.responses.toolbox import NAMED, Address
 from tokenloom.protocols.wire import Json, extras
-from tokenloom.text.reply.events import Delta, Finish, Token
+from tokenloom.text.reply.events import Delta, Finish
 
 PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
 # Agents would send the same request again after most other codes. After the second they compact.
@@ -28,10 +28,6 @@ CUT_BY_CONTEXT = {
     "code": "context_length_exceeded",
     "message": "The context filled up during a tool call, which must not be run. Shorten the input.",
 }
-
-
-def logprobs(tokens: list[Token]) -> list[Json]:
-    return [scored(token) | {"top_logprobs": list(map(scored, token.top))} for token in tokens]
 
 
 class ResponsesAdapter(BlockAdapter):
@@ -77,7 +73,7 @@ class ResponsesAdapter(BlockAdapter):
         if not block.call:
             event = {"type": f"{PART_TYPES[block.kind]}.delta", **self._place(block), "delta": text}
             new, self._tokens_sent = block.tokens[self._tokens_sent :], len(block.tokens)
-            yield event | {"logprobs": logprobs(new)}
+            yield event | {"logprobs": scored(new)}
         elif self._is_shown(block):
             kind = self._kind(block)
             if piece := self._input.feed(text) if kind is KINDS["custom"] else text:
@@ -153,7 +149,7 @@ class ResponsesAdapter(BlockAdapter):
     def _part(self, block: Block) -> Json:
         part: Json = {"type": PART_TYPES[block.kind], "text": block.text}
         if block.kind == "text":
-            part |= {"annotations": [], "logprobs": logprobs(block.tokens)}
+            part |= {"annotations": [], "logprobs": scored(block.tokens)}
         return part
 
     def _item(self, block: Block, whole: bool = True) -> Json:

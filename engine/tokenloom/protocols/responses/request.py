@@ -1,5 +1,6 @@
 """Reads a request: fetches the kept items that it points at, and makes a conversation of them all."""
 
+import threading
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -8,14 +9,19 @@ from pydantic import Field
 from tokenloom import limits
 from tokenloom.cache.prefix import scope_of
 from tokenloom.errors import RequestError
-from tokenloom.protocols.chat import VERBOSITY
-from tokenloom.protocols.fields import COMPLETIONS_ONLY, EFFORTS, ChatFields, SamplingFields, read_output
+from tokenloom.protocols.fields import (
+    COMPLETIONS_ONLY,
+    ChatFields,
+    SamplingFields,
+    read_output,
+    with_verbosity,
+)
 from tokenloom.protocols.responses.adapter import ResponsesAdapter
 from tokenloom.protocols.responses.history import History
 from tokenloom.protocols.responses.ids import is_reference, item_id, new_response_id
 from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.protocols.responses.toolbox import Toolbox
-from tokenloom.protocols.responses.truncation import truncated
+from tokenloom.protocols.responses.truncation import refuse_compaction, truncated
 from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation, Message
@@ -34,7 +40,7 @@ class ResponsesRequest(SamplingFields, ChatFields):
     unsupported: ClassVar = (
         SamplingFields.unsupported
         | COMPLETIONS_ONLY
-        | dict.fromkeys(["background", "prompt", "conversation", "context_management", "moderation"], ())
+        | dict.fromkeys(["background", "prompt", "conversation", "moderation"], ())
     )
 
     input: str | Many[Json] = Field(default_factory=list)
@@ -42,12 +48,10 @@ class ResponsesRequest(SamplingFields, ChatFields):
     previous_response_id: str | None = None
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
-    parallel_tool_calls: bool = True
-    max_output_tokens: int | None = Field(None, ge=-1)
-    max_completion_tokens: int | None = Field(None, ge=-1)  # chat's two names for it
-    max_tokens: int | None = Field(None, ge=-1)
+    context_management: Many[Json] = Field(default_factory=list)
     text: Json = Field(default_factory=dict)
-    reasoning: Json = Field(default_factory=dict)
+    verbosity: str = ""  # chat's place for `text.verbosity`
+    logprobs: bool = False  # and chat's way to ask for them
     include: Many[str] = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     prompt_cache_options: Json = Field(default_factory=dict)
@@ -60,17 +64,12 @@ class ResponsesRequest(SamplingFields, ChatFields):
     prompt_cache_retention: Any = None
 
     @property
-    def cap(self) -> int | None:
-        caps = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
-        return next((cap for cap in caps if cap is not None), None)
-
-    @property
     def prewarm(self) -> bool:
         return member(self.prompt_cache_options, "prewarm", bool, "prompt_cache_options", False)
 
     @property
     def scored(self) -> bool:
-        return "message.output_text.logprobs" in self.include or self.top_logprobs > 0
+        return "message.output_text.logprobs" in self.include or self.logprobs or self.top_logprobs > 0
 
 
 def gather_items(body: ResponsesRequest, store: ResponseStore, scope: bytes) -> list[tuple[str, Json]]:
@@ -111,25 +110,26 @@ def gather_items(body: ResponsesRequest, store: ResponseStore, scope: bytes) -> 
 class Turn:
     """A request together with the history that it stands for."""
 
-    body: ResponsesRequest
+    body: ResponsesRequest  # with its settings as the history has left them
     items: list[Json]
     toolbox: Toolbox
     conversation: Conversation
-    text: Json  # these two settings as the history has left them
-    reasoning: Json
-    budget: int | None
     store: ResponseStore
     scope: bytes
+    erased: threading.Event
     session: str
 
     def job_spec(self) -> JobSpec:
-        body, output = self.body, read_output(member(self.text, "format", dict, "text", {}), "text.format")
+        body = self.body
         rules = self.toolbox.rules(
-            body.tool_choice, parallel=body.parallel_tool_calls, output=output, thinking_budget=self.budget
+            body.tool_choice,
+            parallel=body.parallel_tool_calls,
+            output=read_output(member(body.text, "format", dict, "text", {}), "text.format"),
+            thinking_budget=body.reasoning_budget,
         )
         return JobSpec(
             [self.conversation],
-            body.sampling(max_tokens=body.cap, logprobs=body.top_logprobs if body.scored else None),
+            body.sampling(logprobs=body.top_logprobs if body.scored else None),
             rules,
             prompt_only=body.cap == 0 or body.prewarm,
             streamed_tools=body.streamed_tools(self.conversation.tools),
@@ -141,9 +141,9 @@ class Turn:
             "id": response_id,
             "model": job.model,
             "background": False,
-            "max_output_tokens": None if body.cap == -1 else body.cap,
-            "reasoning": {"effort": None, "summary": None} | self.reasoning,
-            "text": {"format": {"type": "text"}} | self.text,
+            "max_output_tokens": body.cap,
+            "reasoning": {"effort": None, "summary": None} | body.reasoning,
+            "text": {"format": {"type": "text"}} | body.text,
             "service_tier": "priority" if body.sampling().priority else "default",
         }
         keep = None
@@ -152,7 +152,7 @@ class Turn:
                 item | {"id": str(item.get("id") or item_id("item", response_id, index))}
                 for index, item in enumerate(self.items)
             ]
-            keep = self.store.keeper(self.scope, named)
+            keep = self.store.keeper(self.scope, named, self.erased)
         return ResponsesAdapter(head, self.toolbox.addresses, keep, body.prewarm)
 
 
@@ -160,19 +160,26 @@ def read_turn(
     body: ResponsesRequest, api_key: str, store: ResponseStore, prompts: PromptBuilder, session: str = ""
 ) -> Turn:
     scope, toolbox = scope_of(api_key, body.cache_salt), Toolbox(body.tools)
+    # This comes before anything is read, or a new response could carry erased items past the erasure.
+    erased = store.erasure(scope)
     history, items = History(toolbox), gather_items(body, store, scope)
     said = history.read(items)
-    text, reasoning = body.text | history.settings["text"], body.reasoning | history.settings["reasoning"]
-    effort = member(reasoning, "effort", str, "reasoning", "")
-    budget = body.budget(EFFORTS.get(effort))
-    messages = instructed(as_reasoning_asks(said, reasoning), body.instructions, text)
-    if not messages:
-        raise RequestError("input holds nothing that the model can read. Add a message.", "input")
-    conversation = Conversation(messages, toolbox.tools, body.template_options(budget, effort), field="input")
+    settings = {name: getattr(body, name) | changes for name, changes in history.settings.items()}
+    body = body.model_copy(update=settings)
+    conversation = conversation_of(body, said, toolbox)
     if body.truncation == "auto":
         conversation = truncated(conversation, prompts)
-    whole = [item for _, item in items]
-    return Turn(body, whole, toolbox, conversation, text, reasoning, budget, store, scope, session)
+    refuse_compaction(body.context_management, conversation, prompts)
+    return Turn(body, [item for _, item in items], toolbox, conversation, store, scope, erased, session)
+
+
+def conversation_of(body: ResponsesRequest, said: list[Message], toolbox: Toolbox) -> Conversation:
+    instructions = [Message("system", body.instructions)] if body.instructions else []
+    if not (messages := (*instructions, *as_reasoning_asks(said, body.reasoning))):
+        raise RequestError("input holds nothing that the model can read. Add a message.", "input")
+    verbosity = member(body.text, "verbosity", str, "text", body.verbosity)
+    messages = with_verbosity(messages, verbosity, "text.verbosity")
+    return Conversation(messages, toolbox.tools, body.template_options(), field="input")
 
 
 def as_reasoning_asks(messages: list[Message], reasoning: Json) -> list[Message]:
@@ -183,13 +190,3 @@ def as_reasoning_asks(messages: list[Message], reasoning: Json) -> list[Message]
         return messages
     question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
     return [replace(message, reasoning="") for message in messages[:question]] + messages[question:]
-
-
-def instructed(messages: list[Message], instructions: str | None, text: Json) -> tuple[Message, ...]:
-    """Open models have no setting for verbosity, so they are asked in words."""
-    if (verbosity := member(text, "verbosity", str, "text", "medium")) not in (*VERBOSITY, "medium"):
-        raise RequestError("text.verbosity must be low, medium or high.", "text.verbosity")
-    return (
-        *(Message("system", said) for said in (instructions, VERBOSITY.get(verbosity)) if said),
-        *messages,
-    )

@@ -49,11 +49,14 @@ class ResponseStore:
         self._kept: OrderedDict[tuple[bytes, str], Kept] = OrderedDict()  # the longest unused first
         self._erasures: WeakValueDictionary[bytes, threading.Event] = WeakValueDictionary()
 
-    def keeper(self, scope: bytes, items: list[Json]) -> Callable[[Json], bool]:
+    def erasure(self, scope: bytes) -> threading.Event:
+        """Will be set when the scope is next erased."""
+        with self._lock:
+            return self._erasures.setdefault(scope, threading.Event())
+
+    def keeper(self, scope: bytes, items: list[Json], erased: threading.Event) -> Callable[[Json], bool]:
         """Will keep the response to these items, unless the scope is erased first, and say if it did."""
         input_json, ids = to_json(items), frozenset(item["id"] for item in items)
-        with self._lock:
-            erased = self._erasures.setdefault(scope, threading.Event())
 
         def keep(response: Json) -> bool:
             all_ids = ids.union(item["id"] for item in response["output"])

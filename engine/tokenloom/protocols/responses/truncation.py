@@ -10,8 +10,10 @@ from dataclasses import replace
 
 from tokenloom import limits
 from tokenloom.errors import RequestError
+from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Conversation, Message
 from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.text.prompt.messages import member
 
 REPLY_SHARE = 1 / 4  # of the context, which a cut leaves free if it can
 CUT_SPACING = 1 / 2  # characters between two places to cut, for each token of context
@@ -55,3 +57,12 @@ def places_to_cut(messages: tuple[Message, ...], start: int, question: int, spac
                 places.append(at)
                 characters = 0
     return places + last
+
+
+def refuse_compaction(entries: list[Json], conversation: Conversation, prompts: PromptBuilder) -> None:
+    """`context_management` asks for a summary in place of a cut, but for nothing below its threshold."""
+    field = "context_management"
+    thresholds = [member(entry, "compact_threshold", int, field, 0) for entry in entries]
+    if thresholds and len(prompts.build(conversation).tokens) >= min(thresholds):
+        cure = 'Compact in the client, or use truncation: "auto".'
+        raise RequestError(f"{field} asks for a summary, which this server doesn't write. {cure}", field)
