@@ -14,7 +14,7 @@ from anthropic.types import beta
 
 from serving import serve_here, user
 from tokenloom.protocols.anthropic import MessagesPrompt, MessagesRequest
-from tokenloom.text.prompt.messages import NOT_TEXT
+from tokenloom.text.prompt.parts import NOT_TEXT
 
 MESSAGES = "/v1/messages"
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

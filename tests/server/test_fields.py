@@ -18,7 +18,8 @@ from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.request import Request
 from tokenloom.service.service import Service
-from tokenloom.text.prompt.messages import NOT_TEXT, read_messages
+from tokenloom.text.prompt.messages import read_messages
+from tokenloom.text.prompt.parts import NOT_TEXT
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
 CALLED = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
@@ -279,6 +280,11 @@ def test_a_suffix_is_shown_before_the_gap_and_any_special_token_ends_the_gap(cod
     assert coder.refusal(TEXT, prompt="x", suffix="y", echo=True)["param"] == "echo"
 
 
+def anthropic_result(content):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": content}
+    return MessagesRequest(messages=user([result])).conversation().messages[0].text
+
+
 def file_of(content, header="data:application/octet-stream;base64,"):
     return {"type": "file", "file": {"file_data": header + base64.b64encode(content).decode()}}
 
@@ -293,10 +299,13 @@ def file_of(content, header="data:application/octet-stream;base64,"):
         {"type": "tool_result", "content": [{"type": "text", "text": "Tide é"}]},
         {"type": "resource", "resource": {"uri": "a", "text": "Tide é"}},
         {"type": "yet_unknown", "text": "Tide é"},
+        {"type": "output_audio", "transcript": "Tide é"},
+        {"type": "document", "source": {"type": "base64", "data": "VGlkZSDDqQ=="}},
     ],
 )
-def test_a_part_that_holds_text_is_read_whatever_its_type(part):
+def test_a_part_that_holds_text_is_read_whatever_its_type_and_the_route(part):
     assert read_messages(user([part]))[0].text == "Tide é"
+    assert anthropic_result([part]) == "Tide é"
 
 
 def test_thinking_parts_refusals_and_names_are_read():
@@ -327,3 +336,14 @@ def test_an_image_or_file_that_the_user_just_sent_is_refused(part):
 
 def test_data_in_a_result_is_shown_as_json():
     assert read_messages([RESULT | {"content": {"tide": "é"}}])[0].text == '{"tide": "é"}'
+    typed = {"type": "json", "json": {"tide": 6}}
+    assert (
+        read_messages([RESULT | {"content": [typed]}])[0].text
+        == anthropic_result([typed])
+        == json.dumps(typed)
+    )
+
+
+def test_what_the_model_cannot_have_written_leaves_no_note_in_its_turn():
+    content = [{"type": "server_tool_use", "name": "web_search"}, IMAGE, "At six."]
+    assert read_messages([{"role": "assistant", "content": content}, *user("Sure?")])[0].text == "At six."

@@ -11,8 +11,9 @@ import pytest
 
 from serving import serve_here, user
 from tokenloom.protocols.responses import store
+from tokenloom.protocols.responses.progress import PatchProgress
 from tokenloom.service.jobs import JobBuilder
-from tokenloom.text.prompt.messages import NOT_TEXT
+from tokenloom.text.prompt.parts import NOT_TEXT
 
 RESPONSES = "/v1/responses"
 WORDS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
@@ -130,7 +131,8 @@ ROUND_TRIPS = {
 @pytest.mark.parametrize("kind", ROUND_TRIPS)
 def test_each_kind_of_call_is_its_own_item_and_is_replayed_as_it_was_written(model, client, kind):
     tool, model.script.text, wanted, answer = ROUND_TRIPS[kind]
-    asked = {"model": "any", "tools": [tool], "extra_body": {"tool_stream": True, "cache_salt": kind}}
+    more = {"tool_stream": kind != "update", "cache_salt": kind}  # the SDK has no types for a diff's events
+    asked = {"model": "any", "tools": [tool], "extra_body": more}
     with client.responses.stream(**asked, input="Go.") as stream:
         (item,) = [event.item for event in stream if event.type == "response.output_item.done"]
         first = stream.get_final_response()
@@ -217,9 +219,39 @@ def test_a_call_cut_off_in_the_stream_is_never_done_and_fails_the_response(model
     assert (unstreamed.status, [item.type for item in unstreamed.output]) == ("incomplete", ["message"])
 
 
+COMMANDS = {"commands": [LONG, "", "echo 😀"]}
+LONG_EDIT = EDIT | {"diff": LONG}
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "key", "texts"),
+    [("shell", COMMANDS, "command", COMMANDS["commands"]), ("apply_patch", LONG_EDIT, "diff", [LONG])],
+)
+def test_commands_and_diffs_are_streamed_and_are_never_done_if_cut_off(model, tool, arguments, key, texts):
+    model.script.text = call(tool, arguments)
+    asked = {"model": "any", "input": "Go.", "tools": [{"type": tool}], "extra_body": {"tool_stream": True}}
+    with openai.OpenAI(base_url=f"{model.url}/v1", api_key="unused") as client:
+        with client.responses.stream(**asked) as stream:
+            events = [event.to_dict(warnings=False) for event in stream]
+        cap = events[-1]["response"]["usage"]["output_tokens"] - 10
+        cut = list(client.responses.create(**asked, stream=True, max_output_tokens=cap))
+    pieces = [(event.get("command_index", 0), event["delta"]) for event in events if "delta" in event]
+    assert ["".join(piece for at, piece in pieces if at == index) for index in range(len(texts))] == texts
+    assert [event[key] for event in events if event["type"].endswith(f"{key}.done")] == texts
+    assert len(pieces) > 10 and events[2]["item"]["status"] == "in_progress"
+    assert cut[-1].type == "response.failed" and not any(event.type.endswith(".done") for event in cut)
+    assert [item.status for item in cut[-1].response.output] == ["incomplete"]
+
+
+def test_a_patch_is_not_announced_before_its_path_is_whole():
+    progress = PatchProgress()
+    for letter in json.dumps(LONG_EDIT, sort_keys=True):
+        assert not progress.grow(letter, whole=False) and not progress.opening
+
+
 def test_a_cut_off_call_that_was_held_back_leaves_no_trace(model):
-    model.script.text = call("shell", {"commands": ["zq" * 200]})
-    asked = {"tools": [{"type": "shell"}], "tool_stream": True, "max_output_tokens": 80}
+    model.script.text = call("local_shell", {"command": ["zq" * 200]})
+    asked = {"tools": [{"type": "local_shell"}], "tool_stream": True, "max_output_tokens": 80}
     _, _, last = model.chunks(RESPONSES, input="Go.", **asked)
     assert (last["type"], last["response"]["output"]) == ("response.incomplete", [])
 

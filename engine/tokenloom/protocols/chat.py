@@ -15,7 +15,9 @@ from tokenloom.protocols.fields import ChatFields, read_rules, read_tool, with_v
 from tokenloom.protocols.wire import Json, Many, error_body, sse
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation, Rules, Tool
-from tokenloom.text.prompt.messages import member, read_messages, read_text
+from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.messages import read_messages
+from tokenloom.text.prompt.parts import read_text
 from tokenloom.text.reply.events import Choice, Delta, Finish, Token
 
 TOOL_TYPES = {"function": read_tool, "custom": read_custom_tool}

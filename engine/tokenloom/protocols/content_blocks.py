@@ -17,9 +17,7 @@ class Block:
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
     cut_off: bool = False  # by a limit. A call that was must never be run
-    tokens: list[Token] = field(
-        default_factory=list
-    )  # that spell a text, if log-probabilities were asked for
+    tokens: list[Token] = field(default_factory=list)  # that spell a text, if scores were asked for
 
     @property
     def text(self) -> str:
@@ -35,7 +33,7 @@ class BlockAdapter(ABC):
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self._begun = False
-        self._whole_calls: set[str] = set()  # their ids
+        self.whole_calls: set[str] = set()  # their ids
 
     @abstractmethod
     def begun(self, delta: Delta) -> Iterator[Json]: ...
@@ -74,7 +72,7 @@ class BlockAdapter(ABC):
         if not self._begun:
             self._begun = True
             yield from self.begun(delta)
-        self._whole_calls.update(call.id for call in delta.tool_calls)
+        self.whole_calls.update(call.id for call in delta.tool_calls)
         new = [(Block(0, "reasoning"), delta.reasoning), (Block(0, "text"), delta.text)]
         for block, text in new + [(Block(0, "call", call), call.arguments) for call in delta.call_pieces]:
             if text and not (self.blocks and self.blocks[-1].subject == block.subject):
@@ -84,15 +82,14 @@ class BlockAdapter(ABC):
                 self.blocks.append(block)
                 yield from self.opened(block)
             if block.kind == "text" and delta.text_tokens:  # which may come after their text
-                next(
-                    each for each in reversed(self.blocks) if each.kind == "text"
-                ).tokens += delta.text_tokens
+                latest_text = next(each for each in reversed(self.blocks) if each.kind == "text")
+                latest_text.tokens += delta.text_tokens
             if text:
                 self.blocks[-1].pieces.append(text)
                 yield from self.grown(self.blocks[-1], text)
         if delta.finish:
             if self.blocks:
                 last, limited = self.blocks[-1], delta.finish.reason != "stop"
-                last.cut_off = last.call.id not in self._whole_calls if last.call else limited
+                last.cut_off = last.call.id not in self.whole_calls if last.call else limited
                 yield from self.closed(last)
             yield from self.ended(delta.finish)

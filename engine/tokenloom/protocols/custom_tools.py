@@ -7,7 +7,7 @@ from tokenloom.errors import RequestError
 from tokenloom.protocols.fields import read_tool
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Tool
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Whole characters of a JSON string. The first half of a surrogate pair waits for whatever follows it.

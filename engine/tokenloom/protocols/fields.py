@@ -12,7 +12,7 @@ from tokenloom.protocols.thinking import ThinkingFields
 from tokenloom.protocols.wire import Body, Json, Many
 from tokenloom.text.conversation import Message, Output, Rules, Tool
 from tokenloom.text.dialects import standard
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 from tokenloom.text.schemas import require_small
 
 # llama-server's own order, which its clients send even when they use none of the samplers that we lack.

@@ -3,7 +3,7 @@
 from pydantic import AliasChoices, Field, field_validator
 
 from tokenloom.protocols.wire import Body, Json
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 # Tokens of reasoning. Any other effort has no limit.
 EFFORTS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}

@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Iterable, Iterator
 
-from tokenloom.protocols.anthropic.content import signature_of
+from tokenloom.protocols.anthropic.signatures import signature_of
 from tokenloom.protocols.anthropic.toolbox import Toolbox
 from tokenloom.protocols.content_blocks import Block, BlockAdapter
 from tokenloom.protocols.wire import Json, anthropic_error_body, extras

@@ -10,7 +10,7 @@ from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Conversation
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 CHARACTERS_A_TOKEN, MOST_EDITS = 4, 8
 CLEARED = "[This result was cleared to save room.]"

@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tokenloom.protocols.anthropic.content import read_block, read_content, read_thought
+from tokenloom.protocols.anthropic.signatures import read_thought
 from tokenloom.protocols.anthropic.toolbox import Toolbox, name_for_model
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Message, Role, ToolCall
-from tokenloom.text.prompt.messages import NOT_TEXT, member, read_role
+from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.messages import read_role
+from tokenloom.text.prompt.parts import parts_of, read_part, read_result, said_in
 
 BILLING_HEADER = "x-anthropic-billing-header"  # it changes with each request, and would spoil every cache hit
 # How the types end of the blocks that Anthropic's own servers wrote, for the tools that they ran.
@@ -45,7 +47,7 @@ class History:
 
     def read(self, system: str | list[Json], turns: list[Json]) -> list[Message]:
         parts = [system] if isinstance(system, str) else system
-        texts = [read_block(part, f"system[{index}]", refuse=True) for index, part in enumerate(parts)]
+        texts = [read_part(part, f"system[{index}]") for index, part in enumerate(parts)]
         texts = [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts]
         if any(texts):
             self._messages.append(Message("system", "\n".join(filter(None, texts))))
@@ -57,11 +59,10 @@ class History:
 
     def _read_turn(self, message: Json, at: str, fresh: bool, shown: bool) -> None:
         turn, content = Turn(read_role(message, at), fresh), message.get("content")
-        if not isinstance(content, list):
-            turn.texts.append(read_content(content, f"{at}.content", fresh))
-        for index, block in enumerate(content if isinstance(content, list) else []):
-            place = f"{at}.content[{index}]"
-            kind = member(block, "type", str, place)
+        for part, place in parts_of(content, f"{at}.content"):
+            block = {"text": part} if isinstance(part, str) else part
+            kind = member(block, "type", str, place, "text")
+            assert isinstance(block, dict)
             if not kind.endswith(SERVERS_OWN):
                 self._readers.get(kind, self._text)(turn, block, place)
         # A turn may have held only results or directions. Then it leaves no message of its own.
@@ -71,9 +72,7 @@ class History:
             self._messages.append(Message(turn.role, text, tuple(turn.calls), reasoning=turn.reasoning))
 
     def _text(self, turn: Turn, block: Json, at: str) -> None:
-        # A note in the model's own turn would teach it to write such notes.
-        if (text := read_block(block, at, turn.fresh)) != NOT_TEXT or turn.role != "assistant":
-            turn.texts.append(text)
+        turn.texts += [read_part(block, at)] if turn.fresh else said_in(block, at, turn.role)
 
     def _thought(self, turn: Turn, block: Json, at: str) -> None:
         turn.reasoning += read_thought(block, at)
@@ -87,16 +86,16 @@ class History:
     def _result(self, turn: Turn, block: Json, at: str) -> None:
         status = "failed" if block.get("is_error") is True else member(block, "status", str, at, "")
         content = block.get("content")
-        text = STATUSES.get(status, "") + read_content(content, f"{at}.content")
+        text = STATUSES.get(status, "") + read_result(content, f"{at}.content")
         self._messages.append(Message("tool", text, call_id=member(block, "tool_use_id", str, at)))
         turn.fresh = False  # some clients put a tool's images beside its result
         for part in content if isinstance(content, list) else []:
             if isinstance(part, dict) and part.get("type") == "tool_reference":
-                self._toolbox.load(part["tool_name"])
+                self._toolbox.load(str(part.get("tool_name")))
 
     def _summary(self, turn: Turn, block: Json, at: str) -> None:
         """Written by the assistant, it takes the place of all before it. One that failed has no text."""
-        if summary := read_content(block.get("content"), f"{at}.content"):
+        if summary := read_result(block.get("content"), f"{at}.content"):
             if turn.role == "assistant":
                 self._compacted = len(self._messages)
             self._messages.append(Message("user", SUMMARY + summary))

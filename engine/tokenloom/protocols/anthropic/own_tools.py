@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tokenloom.protocols.anthropic.screen_tools import COMPUTER, NUMBER, TEXT, about, described, numbers
 from tokenloom.protocols.wire import Json
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 FILE_COMMANDS = {
     "view": "shows the file at path, or lists the folder",

@@ -21,7 +21,7 @@ from tokenloom.protocols.thinking import EFFORTS, THINKING_TYPES
 from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 # Each `thinking.display`, and whether the reply shows the reasoning. There are no updates or titles to show.
 DISPLAYS = {"summarized": True, "omitted": False, "updates": False, "titles": False}

@@ -15,7 +15,7 @@ from tokenloom.protocols.anthropic.screen_tools import OFF_UNLESS_ASKED, TOOLSET
 from tokenloom.protocols.fields import read_tool
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Tool
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 
 @dataclass(frozen=True, slots=True)

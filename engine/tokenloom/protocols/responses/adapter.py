@@ -11,9 +11,9 @@ from itertools import count
 
 from tokenloom.protocols.choices import scored
 from tokenloom.protocols.content_blocks import Block, BlockAdapter
-from tokenloom.protocols.custom_tools import InputReader
 from tokenloom.protocols.responses.ids import item_id
 from tokenloom.protocols.responses.kinds import KINDS, Kind
+from tokenloom.protocols.responses.progress import Progress
 from tokenloom.protocols.responses.toolbox import NAMED, Address
 from tokenloom.protocols.wire import Json, extras
 from tokenloom.text.reply.events import Delta, Finish
@@ -48,7 +48,8 @@ class ResponsesAdapter(BlockAdapter):
             "output": [],
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
         }
-        self._numbers, self._input = count(), InputReader()
+        self._numbers = count()
+        self._progress = Progress()  # of the latest call
         self._response: Json = {}  # once it has ended
 
     def line(self, event: Json) -> str:
@@ -61,23 +62,24 @@ class ResponsesAdapter(BlockAdapter):
         yield {"type": "in_progress", "response": self._head}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        if not block.call:
-            self._tokens_sent = 0
-            yield self._added(block, self._item(block) | {"content": []})
-            yield {"type": "content_part.added", **self._place(block), "part": self._part(block)}
-        elif self._is_shown(block):
-            self._input = InputReader()
-            yield self._added(block, self._item(block, whole=False))
+        if block.call:
+            self._progress = self._kind(block).progress()
+            return
+        self._tokens_sent = 0
+        yield self._added(block, self._item(block) | {"content": []})
+        yield {"type": "content_part.added", **self._place(block), "part": self._part(block)}
 
     def grown(self, block: Block, text: str) -> Iterator[Json]:
         if not block.call:
             event = {"type": f"{PART_TYPES[block.kind]}.delta", **self._place(block), "delta": text}
             new, self._tokens_sent = block.tokens[self._tokens_sent :], len(block.tokens)
             yield event | {"logprobs": scored(new)}
-        elif self._is_shown(block):
-            kind = self._kind(block)
-            if piece := self._input.feed(text) if kind is KINDS["custom"] else text:
-                yield {"type": f"{kind.events}.delta", **self._place(block), "delta": piece}
+            return
+        announced = self._progress.opening
+        events = self._progress.grow(text, whole=block.call.id in self.whole_calls)
+        if self._progress.opening and not announced:
+            yield self._added(block, self._call_item(block, self._progress.opening))
+        yield from (event | self._place(block) for event in events)
 
     def closed(self, block: Block) -> Iterator[Json]:
         if block.call and block.cut_off:
@@ -90,9 +92,8 @@ class ResponsesAdapter(BlockAdapter):
             whole = {"text": block.text, "logprobs": part.get("logprobs", [])}
             yield {"type": f"{part['type']}.done", **place, **whole}
             yield {"type": "content_part.done", **place, "part": part}
-        elif self._is_shown(block):
-            whole = {key: item[key] for key in ("name", "arguments", "input") if key in item}
-            yield {"type": f"{self._kind(block).events}.done", **place, **whole}
+        elif self._progress.opening:
+            yield from (event | place for event in self._progress.finish(item))
         else:
             yield self._added(block, item)
         yield {"type": "output_item.done", "output_index": block.index, "item": item}
@@ -100,13 +101,14 @@ class ResponsesAdapter(BlockAdapter):
     def ended(self, finish: Finish) -> Iterator[Json]:
         outcome = finish.outcome
         cut = (finish.reason != "stop" and not self._prewarm) or any(block.cut_off for block in self.blocks)
-        blocks = [block for block in self.blocks if not block.cut_off or self._is_shown(block)]
+        # A cut-off call that the client never saw leaves no trace.
+        blocks = [each for each in self.blocks if self._progress.opening or not (each.call and each.cut_off)]
         self._response = response = self._head | {
             "status": "incomplete" if cut else "completed",
             "completed_at": None if cut else int(time.time()),
             # OpenAI gives this reason for a full context too, and its SDK knows no other.
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block, whole=not block.cut_off) for block in blocks],
+            "output": list(map(self._item, blocks)),
             "usage": {
                 "input_tokens": finish.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": outcome.cached_tokens, "cache_write_tokens": 0},
@@ -133,10 +135,6 @@ class ResponsesAdapter(BlockAdapter):
         assert block.call
         return KINDS[self._addresses[block.call.name].type]
 
-    def _is_shown(self, block: Block) -> bool:
-        """Whether the client sees it before it is whole."""
-        return not block.call or bool(self._kind(block).events)
-
     def _added(self, block: Block, item: Json) -> Json:
         item = item | {"status": "in_progress"}
         return {"type": "output_item.added", "output_index": block.index, "item": item}
@@ -152,16 +150,22 @@ class ResponsesAdapter(BlockAdapter):
             part |= {"annotations": [], "logprobs": scored(block.tokens)}
         return part
 
-    def _item(self, block: Block, whole: bool = True) -> Json:
-        item = {"id": self._place(block)["item_id"], "status": "incomplete" if block.cut_off else "completed"}
+    def _identity(self, block: Block) -> Json:
+        return {"id": self._place(block)["item_id"], "status": "incomplete" if block.cut_off else "completed"}
+
+    def _item(self, block: Block) -> Json:
+        if block.call:
+            fields = self._progress.so_far() if block.cut_off else self._kind(block).pack(block.text)
+            return self._call_item(block, fields)
+        item = self._identity(block) | {"content": [self._part(block)]}
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
-        if not block.call:
-            return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
-        address, kind = self._addresses[block.call.name], self._kind(block)
-        item |= {"type": kind.call, "call_id": block.call.id}
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant"}
+
+    def _call_item(self, block: Block, fields: Json) -> Json:
+        assert block.call
+        address = self._addresses[block.call.name]
+        item = self._identity(block) | {"type": self._kind(block).call, "call_id": block.call.id}
         if address.type in NAMED:
             item |= {"name": address.name} | ({"namespace": address.namespace} if address.namespace else {})
-        if address.type == "custom" and not whole:
-            return item | {"input": InputReader().feed(block.text)}
-        return item | kind.pack(block.text)
+        return item | fields

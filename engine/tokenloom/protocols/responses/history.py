@@ -12,7 +12,9 @@ from tokenloom.protocols.responses.kinds import KINDS
 from tokenloom.protocols.responses.toolbox import NAMED, Address, Toolbox
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Message, ToolCall
-from tokenloom.text.prompt.messages import member, read_result, read_role, read_text
+from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.messages import read_role
+from tokenloom.text.prompt.parts import read_result, read_text
 
 CALLS = {kind.call: name for name, kind in reversed(KINDS.items())}  # a call's type: its tool's
 RESULTS = {f"{call}_output" for call in CALLS}

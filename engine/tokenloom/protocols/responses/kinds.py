@@ -8,8 +8,15 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenloom.protocols.responses.progress import (
+    CustomProgress,
+    FunctionProgress,
+    PatchProgress,
+    Progress,
+    ShellProgress,
+)
 from tokenloom.protocols.wire import Json
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 TEXT, COUNT = {"type": "string"}, {"type": "integer", "minimum": 0}
 TEXTS = {"type": "array", "items": TEXT, "minItems": 1}
@@ -48,7 +55,7 @@ class Kind:
     prefix: str  # of that item's id
     pack: Callable[[str], Json]  # from the arguments' JSON to the item's fields
     unpack: Callable[[Json, str], object]  # from an item, and where it stands, to the arguments
-    events: str = ""  # what carries the arguments as they are written. Without that, a call is sent whole
+    progress: type[Progress] = Progress  # shows a call as it is written
     description: str = ""
     parameters: Json | None = None  # None if the client's tool says what they are
 
@@ -95,20 +102,21 @@ KINDS = {
         "fc",
         pack=lambda arguments: {"arguments": arguments},
         unpack=lambda item, field: item.get("arguments") or "",
-        events="function_call_arguments",
+        progress=FunctionProgress,
     ),
     "custom": Kind(
         "custom_tool_call",
         "ctc",
         pack=lambda arguments: {"input": json.loads(arguments)["input"]},
         unpack=lambda item, field: {"input": member(item, "input", str, field, "")},
-        events="custom_tool_call_input",
+        progress=CustomProgress,
     ),
     "shell": Kind(
         "shell_call",
         "sh",
         pack=lambda arguments: {"action": json.loads(arguments)},
         unpack=lambda item, field: given(member(item, "action", dict, field)),
+        progress=ShellProgress,
         description="Runs shell commands on the user's machine, in order, and returns what they print.",
         parameters=record({"commands": TEXTS}, max_output_length=COUNT, timeout_ms=COUNT),
     ),
@@ -125,6 +133,7 @@ KINDS = {
         "apc",
         pack=pack_patch,
         unpack=unpack_patch,
+        progress=PatchProgress,
         description=(
             "Creates, updates or deletes one file. To create it, start each line of the diff with +. To "
             "update it, start each change with the line @@, and then each line with a space to keep it, - to "

@@ -26,7 +26,7 @@ from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation, Message
 from tokenloom.text.prompt.builder import PromptBuilder
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 MOST_ITEMS = 10 * limits.MESSAGES  # one message may be many items
 ECHOED = {

@@ -16,7 +16,7 @@ from tokenloom.protocols.fields import read_rules, read_tool
 from tokenloom.protocols.responses.kinds import KINDS
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Rules, Tool
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 NAMED = ("function", "custom")  # the client names these. Any other tool goes by its type
 MAIN_NAMESPACE = "functions"  # the one that a tool is in when none is said

@@ -13,7 +13,7 @@ from tokenloom.errors import RequestError
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Conversation, Message
 from tokenloom.text.prompt.builder import PromptBuilder
-from tokenloom.text.prompt.messages import member
+from tokenloom.text.prompt.members import member
 
 REPLY_SHARE = 1 / 4  # of the context, which a cut leaves free if it can
 CUT_SPACING = 1 / 2  # characters between two places to cut, for each token of context
