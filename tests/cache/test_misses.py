@@ -112,6 +112,13 @@ def test_a_revised_system_prompt_is_blamed_even_in_the_first_turn(ask, before, a
     assert verdict(ask(system(after) + QUESTION)) == ("system_prompt_changed", 0)
 
 
+@pytest.mark.parametrize(("answer", "reason"), [("Yes.", "system_prompt_changed"), ("Aye.", "new_prompt")])
+def test_under_an_unrelated_system_prompt_only_the_answer_tells_whose_history_it_is(ask, answer, reason):
+    ask(START)
+    other = system("Talk like an old sailor.") + START[1:] + said(answer) + user("Second question?")
+    assert ask(other)["miss_reason"] == reason
+
+
 def test_conversations_that_began_alike_each_go_on_without_blame(ask):
     openings = [(START, "Yes."), (START, "No."), (PIRATE + QUESTION, "Yes.")]
     for messages, reply in openings:

@@ -138,6 +138,13 @@ def test_a_cut_off_call_is_never_closed_and_unless_streamed_is_never_seen(model)
     assert model.chunks(MESSAGES, **asked(max_tokens=70, tools=[WRITE]))[-1]["type"] == "message_stop"
 
 
+def test_a_call_that_a_stop_token_cut_off_is_no_tool_use(model):
+    model.script.text = call("write", path=LONG_PATH + "~")
+    stop = model.ok("/tokenize", prompt="~", add_special_tokens=False)["tokens"]
+    *_, ending, error = model.chunks(MESSAGES, **asked(tools=[WRITE | EAGER], stop_token_ids=stop))
+    assert (ending["delta"]["stop_reason"], error["type"]) == ("end_turn", "error")
+
+
 def test_a_full_context_is_told_from_a_cap(model):
     model.script.text, body = call("write", path=LONG_PATH), {"tools": [WRITE | EAGER]}
     room = model.service.context - model.ok(MESSAGES + "/count_tokens", **asked(**body))["input_tokens"]

@@ -403,6 +403,7 @@ def test_compaction_is_refused_only_once_it_is_due(model):
 
     length = model.ok(RESPONSES, **asked(1000))["usage"]["input_tokens"]
     assert model.refusal(RESPONSES, **asked(length))["param"] == "context_management"
+    assert "Compact in the client" in model.refusal(f"{RESPONSES}/compact", input="Go.")["message"]
 
 
 def test_truncation_drops_the_oldest_turns_and_then_keeps_the_same_start(model):

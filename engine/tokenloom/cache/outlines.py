@@ -84,7 +84,9 @@ def same_conversation(new: Outline, record: Record) -> bool:
             return kept == min(len(new.turns), len(old.turns))
         return kept == len(old.turns) and revises(new, old)
     if record.kept_by(new):
-        return True
+        # A first question is all that two conversations share, if the answers to it differ.
+        shares_an_answer = "assistant" in old.roles[:kept] or new.turns[kept : kept + 1] == (record.reply,)
+        return shares_an_answer or revises(new, old)
     if record.opening and kept == len(old.turns) - 1 == len(new.turns) - 1:
         return False  # the same examples, before another question
     # A compacted history starts differently, but it has a past that this server never saw in that form.

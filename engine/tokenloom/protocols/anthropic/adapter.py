@@ -91,7 +91,7 @@ class MessagesAdapter(BlockAdapter):
         elif finish.stop_string:
             reason = "stop_sequence"
         else:
-            reason = "tool_use" if any(block.call for block in self.blocks) else "end_turn"
+            reason = "tool_use" if self.whole_calls else "end_turn"
         return {"stop_reason": reason, "stop_sequence": finish.stop_string}
 
     def _totals(self, finish: Finish) -> Json:

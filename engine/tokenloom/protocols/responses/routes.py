@@ -8,6 +8,7 @@ from tokenloom.cache.prefix import scope_of
 from tokenloom.errors import RequestError
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
+from tokenloom.protocols.responses.truncation import NO_SUMMARIES
 from tokenloom.protocols.wire import Json, Key, error_body, json_response
 from tokenloom.text.prompt.builder import PromptBuilder
 
@@ -38,6 +39,10 @@ def response_routes(store: ResponseStore, prompts: PromptBuilder) -> APIRouter:
     def input_tokens(body: ResponsesRequest, key: Key) -> Json:
         prompt = prompts.build(read_turn(body, key, store, prompts).conversation)
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+
+    @router.post("/compact")
+    def compact() -> None:
+        raise RequestError(f"/v1/responses/compact {NO_SUMMARIES}")
 
     @router.get("/{response_id}")
     def retrieve(response_id: str, key: Key, cache_salt: str = "", stream: bool = False) -> Response:

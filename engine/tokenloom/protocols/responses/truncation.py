@@ -17,6 +17,7 @@ from tokenloom.text.prompt.members import member
 
 REPLY_SHARE = 1 / 4  # of the context, which a cut leaves free if it can
 CUT_SPACING = 1 / 2  # characters between two places to cut, for each token of context
+NO_SUMMARIES = "asks for a summary, which this server doesn't write. Compact in the client."
 
 
 def truncated(conversation: Conversation, prompts: PromptBuilder) -> Conversation:
@@ -64,5 +65,4 @@ def refuse_compaction(entries: list[Json], conversation: Conversation, prompts: 
     field = "context_management"
     thresholds = [member(entry, "compact_threshold", int, field, 0) for entry in entries]
     if thresholds and len(prompts.build(conversation).tokens) >= min(thresholds):
-        cure = 'Compact in the client, or use truncation: "auto".'
-        raise RequestError(f"{field} asks for a summary, which this server doesn't write. {cure}", field)
+        raise RequestError(f"{field} {NO_SUMMARIES}", field)
