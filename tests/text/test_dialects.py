@@ -37,6 +37,8 @@ def grammar_allows(schema, value):
 # A schema, values that its author meant to allow, and values that they didn't.
 MEANINGS = [
     (TEXT | {"nullable": True}, ["a", None], [1]),
+    (WHOLE | {"minimum": 0, "maximum": 2**64 - 1}, [0, 2**60], [-1]),
+    ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1}, [-0.5], [2]),
     (TEXT | {"nullable": "false"}, ["a"], [None]),
     (TEXT | {"enum": ["a"], "x-nullable": True}, ["a", None], ["b"]),
     ({"allOf": [{"$ref": "#/$defs/n"}], "nullable": True, "$defs": {"n": WHOLE}}, [1, None], ["a"]),

@@ -85,6 +85,13 @@ def read_exclusive_flags(part: Part) -> None:
             rename(part, bound, exclusive)
 
 
+def drop_limits_of_types(part: Part) -> None:
+    """Generators give a 64-bit integer or a float its type's whole range, which llguidance can't count to."""
+    for bound, outwards in (("minimum", -1), ("maximum", 1)):
+        if type(part.get(bound)) in (int, float) and outwards * part[bound] >= 2**63 - 1:
+            del part[bound]
+
+
 def read_tuples(part: Part) -> None:
     """Up to draft 2019, a list in `items` gave the first items, and `additionalItems` the rest."""
     if isinstance(part.get("items"), list) and "prefixItems" not in part:
@@ -190,6 +197,7 @@ RULES: list[Callable[[Part], None]] = [
     use_standard_names,
     read_quoted_values,
     read_exclusive_flags,
+    drop_limits_of_types,
     read_empty_lists,
     read_tuples,
     read_types,
