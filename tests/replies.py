@@ -42,10 +42,12 @@ class Family:
         self.form = self.renderer.format.calls
         self._grammars = Grammars(self.tokenizer, self.tokenizer.size, frozenset([END]), self.renderer.tags)
 
-    def start(self, schemas, strict=False, **rules):
+    def start(self, schemas, strict=False, prompt="", prefill="", **rules):
         tools = tuple(Tool(name, "", schema, strict) for name, schema in schemas.items())
-        thinking = self.renderer.thinking_after("")
-        layout = layout_of(Conversation((), tools), thinking, Rules(**rules), self.renderer.format)
+        thinking = "never" if prefill else self.renderer.thinking_after(prompt)
+        layout = layout_of(
+            Conversation((), tools, prefill=prefill), thinking, Rules(**rules), self.renderer.format
+        )
         return layout, self._grammars.compile(layout, 0, b"")()
 
     def read(self, reply, schemas, **rules):
@@ -61,7 +63,7 @@ class Family:
     def ramble(self, schemas, generator):
         """The calls of a random reply that the grammar allows. Marks are likelier, so that it ends."""
         (layout, constraint), tokens = self.start(schemas, calls="required", parallel=False), []
-        marks = [*self.form.marks, '"', "]", "}", "None", "true", "1", "</think>", "<channel|>"]
+        marks = [*self.form.marks, '"', "]", "}", "None", "true", "1", "x", "</think>", "<channel|>"]
         while len(tokens) < 3000:
             allowed = np.flatnonzero(
                 np.unpackbits(np.frombuffer(constraint.mask(tokens, ()), np.uint8), bitorder="little")

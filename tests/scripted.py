@@ -105,11 +105,14 @@ TEMPLATES = {
         + arguments("<arg_key>{{ k }}</arg_key><arg_value>{{ v if v is string else v | tojson }}</arg_value>")
         + "</tool_call>{% endfor %}",
         thought="{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}",
-    ),
+    ).replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}"),
     "gemma4": template(
         EACH + "<|tool_call>call:" + NAME + "{{ value(c.function.arguments) }}<tool_call|>{% endfor %}",
         thought="{{ '<|channel>thought\\n' + m.reasoning_content + '\\n<channel|>' if m.reasoning_content }}",
         start=GEMMA_VALUE,
+    ).replace(
+        "{{ m.role }}",
+        "{{ m.role if loop.first or loop.previtem.role != 'assistant' or m.role != 'assistant' }}",
     ),
     # It shows one call a message and no late system message, and trips over a default that is a number.
     "harmony": (

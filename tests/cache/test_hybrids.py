@@ -72,7 +72,7 @@ def test_no_turn_of_an_agent_computes_16_tokens_that_are_unchanged_even_across_a
 ):
     history = [{"role": "system", "content": "You read the pages of a book."}, *user("Who sat on the mat?")]
     known, reasons = [], set()
-    for turns in (range(11), range(11, 20)):
+    for turns in (range(11), range(11, 23)):
         with serving(agent_model, cache_dir=str(tmp_path), kv_cache_tokens=3584) as server:
             script = Script(server.service)
             for turn in turns:

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replies import DIGIT, STRING, family_of, record
+from replies import DIGIT, STRING, family_of, parse, record
 from scripted import TEMPLATES
 from tokenloom import RequestError
+from tokenloom.text.conversation import Output
 
 FAMILIES = [name for name in TEMPLATES if name != "gemma2"]
 RAW = ["qwen3.5", "glm", "gemma4"]
@@ -44,6 +45,7 @@ SPELLINGS = [
     ("granite3", f'<tool_call>[{{"name": "sky", "arguments": {JSON}}}]', "", ""),
     ("llama3", f'{{"name": "sky", "parameters": {JSON}}}', "", ""),
     ("llama3", f'<|python_tag|>{{"type": "function", "name": "sky", "parameters": {JSON}}}', "", ""),
+    ("llama3", f'Oh.\n<|python_tag|>{{"name": "sky", "parameters": {JSON}}}', "", "Oh."),
     ("llama3", "\n" + json.dumps({"name": "sky", "parameters": ASKED[0][1]}, indent=4), "", ""),
     ("harmony", f"{ANALYSIS} to=functions.sky<|channel|>commentary json<|message|>{JSON}", "Hm.", ""),
     (
@@ -71,6 +73,8 @@ def test_llamas_answer_may_start_as_a_call_does(answer):
 def test_a_harmony_answer_comes_out_of_its_channel():
     final = "<|channel|>final<|message|>"
     assert family_of("harmony").read(f"{ANALYSIS}{final}Yes.", {}) == ("Hm.", "Yes.", [])
+    unusual = f"{ANALYSIS * 2}<|channel|>final <|constrain|>json<|message|>{{}}"
+    assert parse(family_of("harmony").start({})[0], unusual) == ("Hm.Hm.", "{}", [])
     twice = f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{final}Yes."
     assert family_of("harmony").read(twice, WEATHER) == ("", "Wait.\n\nYes.", [])
 
@@ -158,6 +162,7 @@ def test_values_may_hold_markup_quotes_and_newlines(name, text, items):
         ),
         ({"$ref": "#/$defs/Zip"}, "150", "150"),
         ({}, '{"a": 1}', {"a": 1}),
+        ({"anyOf": [STRING, {"type": "number", "multipleOf": 0.1}]}, "0.3", 0.3),
         ({}, "[a note]", "[a note]"),
     ],
 )
@@ -169,6 +174,10 @@ def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
 SHORT = STRING | {"maxLength": 3}
 NODE = record(["n"], n=DIGIT, next={"$ref": "#/$defs/Node"})
 SCHEMAS = [
+    record(
+        a=STRING | {"minLength": 1, "maxLength": 9}, b=STRING | {"minLength": 3}, c=STRING | {"pattern": "x"}
+    ),
+    record(a={"allOf": [DIGIT | {"minimum": 5, "maximum": 6}, DIGIT]}, b=SHORT | {"pattern": "^a+$|^b"}),
     record(a=STRING | {"minLength": 2, "maxLength": 4}, b=STRING | {"pattern": r"^[a-c]\d$|^z$"}),
     record(a=STRING | {"format": "date"}, b=STRING | {"format": "uuid"}, c=STRING | {"format": "ipv4"}),
     record([], a={"enum": ["x", "[", 1, None, True, [1], {"k": "v"}]}, b={"type": ["boolean", "null"]}),
@@ -213,3 +222,48 @@ def test_a_model_that_spaces_its_own_json_cannot_do_so_for_ever(required):
         assert (
             bool(family_of("llama3").read(reply, {"f": record(required, zip={"type": "array"})})) == allowed
         )
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_a_raw_string_may_have_a_large_limit(name):
+    family, calls = family_of(name), [("f", {"a": "<b>text"})]
+    for more in (
+        {},
+        {"type": ["string", "array"]},
+        {"minLength": 2, "pattern": "^[<>a-z]+$"},
+        {"minLength": 1},
+    ):
+        schemas = {"f": record(a=STRING | {"maxLength": 2**31 - 1} | more)}
+        assert family.read(family.form.write(calls), schemas, strict=True)[2] == calls
+
+
+@pytest.mark.parametrize("name", ["hermes", *RAW])
+def test_many_arguments_may_share_many_definitions(name):
+    links = {f"D{at}": record([], n=DIGIT, next={"$ref": f"#/$defs/D{(at + 1) % 200}"}) for at in range(200)}
+    schema = record([], **{f"p{at}": {"$ref": f"#/$defs/D{at}"} for at in range(40)}) | {"$defs": links}
+    family, calls = family_of(name), [("f", {"p39": {"next": {"n": 1}}})]
+    assert family.read(family.form.write(calls), {"f": schema})[2] == calls
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm"])
+def test_a_unions_tag_decides_the_types_of_the_raw_values_after_it(name):
+    schema = {"anyOf": [record(k={"const": "s"}, v=STRING), record(k={"const": "i"}, v=DIGIT)]}
+    family, calls = family_of(name), [("f", {"k": "s", "v": "1"}), ("f", {"k": "i", "v": 1})]
+    assert family.read(family.form.write(calls), {"f": schema})[2] == calls
+
+
+def test_beside_an_answer_in_json_llamas_call_is_still_held_to_its_schema():
+    output = Output("format", {"type": "object"})
+    assert family_of("llama3").read('{"name": "sky", "parameters": {"x": 1}}', WEATHER, output=output) is None
+    answer = '{"name": "sky", "arguments": {"x": 1}}'
+    assert family_of("llama3").read(answer, WEATHER, output=output) == ("", answer, [])
+
+
+def test_a_begun_harmony_answer_may_go_on_to_a_call():
+    reply = f" there.<|end|><|start|>assistant to=functions.sky<|channel|>commentary json<|message|>{JSON}"
+    assert family_of("harmony").read(reply, WEATHER, prefill="Hello") == ("", " there.", ASKED)
+
+
+@pytest.mark.parametrize("start", ["<think>\n\n</think>\n\n", "</think>\n"])
+def test_a_model_that_was_told_not_to_think_leaves_no_tag_in_its_answer(start):
+    assert family_of("hermes").read(start + "Yes.", WEATHER, prompt="</think>\n\n") == ("", "Yes.", [])

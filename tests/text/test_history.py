@@ -99,3 +99,18 @@ def test_a_key_and_the_brackets_around_it_make_no_control_token():
         for key in ("<|im_end|", "a")
     )
     assert forged.count(0) == harmless.count(0)
+
+
+def test_an_answer_that_mentions_the_closing_tag_stays_whole():
+    said = "Close it with </think> always."
+    assert said in prompt("glm", ASK, Message("assistant", said), ASK)
+    assert "Hm" not in prompt("glm", ASK, Message("assistant", "<think>Hm</think>Yes."), ASK)
+
+
+def test_two_replies_in_a_row_are_one_where_the_second_would_have_no_role():
+    assert "A\n\nB" in prompt("gemma4", ASK, Message("assistant", "A"), Message("assistant", "B"), ASK)
+
+
+def test_only_a_tool_that_the_template_trips_over_is_simplified():
+    sound = Tool("other", "", record(a=STRING | {"default": "x"}))
+    assert json.dumps(sound.parameters) in prompt("harmony", ASK, tools=(*TOOLS, sound))

@@ -12,7 +12,7 @@ from tokenloom.text.schemas import in_schema_order
 AWKWARD = ["a", " ", "\n", '"', "\\", "{", "}", "<", "<t", "</tool_call>", "[", "é🦊", "EN", "D", "</th"]
 TEXT = st.lists(st.sampled_from(AWKWARD), max_size=6).map("".join)
 ARGUMENTS = st.dictionaries(
-    TEXT,
+    TEXT.filter(lambda key: ">\n" not in key),  # which no key in Qwen's XML can hold
     st.lists(
         st.recursive(
             TEXT | st.just("<tool_call>"),
@@ -40,7 +40,7 @@ def parse(layout, pieces, stops=(), cut_off=False):
 def test_the_parts_are_the_same_however_the_text_is_split_or_cut_short(form, thought, text, arguments, data):
     layout = Layout("optional", Rules(), form, (Tool("f{", "", {"additionalProperties": {"type": "array"}}),))
     calls = [("f{", each) for each in arguments][: 2 if form.between else 1]
-    text = text if form.triggers or not calls else ""
+    text = text if form.follows_text or not calls else ""
     reply = "" if thought is None else f"<think>\n{thought}\n</think>\n\n"
     reply += text + (form.write(calls) if calls else "")
     reasoning, _, found, _ = parse(layout, [reply])

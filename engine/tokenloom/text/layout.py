@@ -27,6 +27,7 @@ class Layout:
     tools: tuple[Tool, ...] = ()  # those that may be called
     begun: str = ""  # the start of a formed answer, where the request gave it
     thought: ThoughtFormat = THINK
+    continues: bool = False  # the prompt ends inside the answer
 
     @property
     def constrained(self) -> bool:
@@ -36,7 +37,7 @@ class Layout:
     @property
     def has_markup(self) -> bool:
         """Whether the parser has any tags to look for."""
-        return bool(self.format or self.thinking != "never")
+        return bool(self.format or self.thinking != "never" or self.thought.answers)
 
     @property
     def free_text(self) -> bool:
@@ -49,10 +50,16 @@ class Layout:
 
     @property
     def leading_openings(self) -> tuple[str, ...]:
-        """Those of calls that stand in place of the answer. In free text, a trigger finds them anywhere."""
-        if self.format and self.format.triggers:
-            return () if self.free_text else self.format.openings[:1]
-        return self.format.openings if self.format else ()
+        """Those of calls that stand in place of the answer. In free text, triggers find the rest."""
+        if (form := self.format) is None:
+            return ()
+        if self.free_text:
+            return tuple(opening for opening in form.openings if not opening.startswith(form.triggers))
+        return form.openings[:1] if form.follows_text else form.openings
+
+    def spellings(self, spellings: tuple[str, ...]) -> tuple[str, ...]:
+        """Of a head or a tail. A call that is forced may as well be spelled as it will be replayed."""
+        return spellings if self.free_text or self.thought.answers else spellings[:1]
 
 
 def layout_of(
@@ -70,8 +77,13 @@ def layout_of(
     if rules.calls == "required" and not allowed:
         raise RequestError("tool_choice requires a call, but there are no tools. Add one.", "tool_choice")
     thought, prefill = form.thought or THINK, conversation.prefill if conversation else ""
-    if conversation is None or prefill:  # there is no answer to open
+    if thinking == "closed":  # a model may open another all the same, and that is still no part of its answer
+        thinking = "optional" if rules.output is None and rules.calls != "required" else "never"
+        rules = replace(rules, thinking_budget=None)
+    if conversation is None:
         thought = replace(thought, answers=())
     if rules.output and rules.calls != "required" and prefill:
-        return Layout(thinking, rules, begun=prefill, thought=thought)
-    return Layout(thinking, rules, form.calls if shown else None, allowed, thought=thought)
+        return Layout(thinking, rules, begun=prefill, thought=thought, continues=True)
+    return Layout(
+        thinking, rules, form.calls if shown else None, allowed, thought=thought, continues=bool(prefill)
+    )

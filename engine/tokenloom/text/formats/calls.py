@@ -39,8 +39,8 @@ def filled(spelling: str, name: str, call_id: str = "") -> str:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallFormat:
     openings: tuple[str, ...]
-    # For each opening, how much of it shows that a call has begun in the middle of an answer. With none,
-    # calls can only stand in place of the answer.
+    # The start of each opening that may come in the middle of an answer, from which on a call has begun. The
+    # other openings can only stand in place of the answer.
     triggers: tuple[str, ...] = ()
     heads: tuple[str, ...]
     notation: Notation = JSON
@@ -61,6 +61,11 @@ class CallFormat:
             self.closing,
             *self.notation.marks,
         )
+
+    @property
+    def follows_text(self) -> bool:
+        """Whether calls as the template writes them may come after some text."""
+        return self.openings[0].startswith(self.triggers)
 
     @property
     def lead(self) -> str:
@@ -133,12 +138,14 @@ MISTRAL = CallFormat(
 )
 LLAMA_3 = CallFormat(
     openings=("", "<|python_tag|>"),
+    triggers=("<|python_tag|>",),
     heads=tuple(
         f'{{{start}"name": $quoted, "{key}": '
         for start in ("", '"type": "function", ')
         for key in ("parameters", "arguments")
     ),
     tails=("}",),
+    gap="\n",
     loose=True,
 )
 QWEN_XML = CallFormat(

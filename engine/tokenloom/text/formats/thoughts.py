@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# Whether a reply starts with a thought: it can't, it may, or the prompt has opened one already.
-Thinking = Literal["never", "optional", "begun"]
+# Whether a reply starts with a thought: it can't, it may, or the prompt has opened one or closed one already.
+Thinking = Literal["never", "optional", "begun", "closed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +34,13 @@ class ThoughtFormat:
     def write(self, reasoning: str) -> str:
         return self.opening + self.padding + reasoning + self.ending
 
+    def stands_in(self, text: str) -> bool:
+        """Whether a reply holds its own thought, as one from a server that doesn't take it apart does."""
+        return text.lstrip().startswith(self.opening) or f"\n{self.closing}\n" in text
+
     def state_after(self, prompt: str) -> Thinking:
         if prompt.rstrip().endswith(self.closing):
-            return "never"
+            return "closed"
         return "begun" if prompt.rstrip().endswith(self.opening) else "optional"
 
 
@@ -47,7 +51,10 @@ HARMONY = ThoughtFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     gap="<|start|>assistant",
-    answers=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    answers=tuple(
+        f"<|channel|>{channel}<|message|>"
+        for channel in ("final", "final <|constrain|>json", "final json", "commentary")
+    ),
 )
 
 

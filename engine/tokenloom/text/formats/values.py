@@ -6,6 +6,7 @@ A schema is flattened into branches. Each is a schema with at most one `type`, a
 
 import json
 import re
+from fractions import Fraction
 from itertools import islice, product
 from typing import Any
 
@@ -25,8 +26,10 @@ BOUNDS = {
     "maximum": lambda value, bound: value <= bound,
     "exclusiveMinimum": lambda value, bound: value > bound,
     "exclusiveMaximum": lambda value, bound: value < bound,
-    "multipleOf": lambda value, bound: not bound or value % bound == 0,
+    "multipleOf": lambda value, bound: not bound or Fraction(str(value)) % Fraction(str(bound)) == 0,
 }
+LIMITS = dict.fromkeys(["minimum", "exclusiveMinimum", "minLength", "minItems"], max)
+LIMITS |= dict.fromkeys(["maximum", "exclusiveMaximum", "maxLength", "maxItems"], min)
 
 
 def kind_of(value: Any) -> str:
@@ -47,6 +50,9 @@ def both(first: Branch, second: Branch) -> Branch | None:
         return None
     if "enum" in first and "enum" in second:
         merged["enum"] = [value for value in first["enum"] if value in second["enum"]]
+    for name, tighter in LIMITS.items():
+        if limits := [at for each in (first, second) if (at := keyword(each, name, int | float)) is not None]:
+            merged[name] = tighter(limits)
     ours, theirs = (keyword(each, "properties", dict, {}) for each in (first, second))
     if ours and theirs:
         shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
@@ -83,12 +89,16 @@ class Values:
         """The forms that the arguments may take."""
         return [each for each in self.branches(self.root) if each.get("type", "object") == "object"] or [{}]
 
-    def argument(self, key: str | None) -> list[Branch]:
-        """What an argument may be in any of those forms. None stands for a key that isn't declared."""
-        holders = [each for each in self.objects() if key in keyword(each, "properties", dict, {})]
+    def argument(self, key: str | None, forms: list[Branch]) -> list[Branch]:
+        """What an argument may be in any of these forms. None stands for a key that isn't declared."""
+        holders = [each for each in forms if key in keyword(each, "properties", dict, {})]
+        return [branch for each in holders or forms for branch in self.branches(member_schema(each, key))]
+
+    def forms_with(self, key: str, value: Any, forms: list[Branch]) -> list[Branch]:
+        """Those of the forms that are still possible once an argument has this value."""
         return [
-            branch for each in holders or self.objects() for branch in self.branches(member_schema(each, key))
-        ]
+            each for each in forms if any(fits(value, branch) for branch in self.argument(key, [each]))
+        ] or forms
 
     def _choices(self, schema: Branch) -> list[list[Branch]]:
         """A value must fit one branch from each list."""

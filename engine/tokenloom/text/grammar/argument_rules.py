@@ -20,8 +20,8 @@ from tokenloom.text.formats.values import (
     kind_of,
     member_schema,
 )
-from tokenloom.text.grammar.enforcer import Enforcer
-from tokenloom.text.grammar.rule_book import ANYTHING, RuleBook, digest, either, lexeme
+from tokenloom.text.grammar.enforcer import MOST_COPIED, Enforcer, standalone
+from tokenloom.text.grammar.rule_book import RuleBook, digest, either, lexeme
 from tokenloom.text.schemas import Schema
 
 OPTIONAL_BITS = 48  # any more optional arguments come last, as undeclared ones do, and might come twice
@@ -38,20 +38,28 @@ class ArgumentRules:
         self._notation, self._spaced, self._enforcer = notation, spaced, enforcer
         self._prefix, self._numbers = "a" + digest(to_json(schema)), count()
         self._names: dict[int, str] = {}  # by the id of a list of branches, since a schema may hold itself
+        self._unwritten: list[tuple[str, list[Branch]]] = []  # rules that have only been named so far
 
     def write(self) -> str:
         notation, values = self._notation, self._values
         if notation.values == "json" and not self._has_optional_arguments():
             return f"{lexeme(SPACE * self._spaced)} {self._json(values.root)}"
         value = {"json": self._json, "quoted": self._quoted}.get(notation.values)
-        return either([self._object(each, value) for each in values.objects()])
+        rule = either([self._object(each, value) for each in values.objects()])
+        while self._unwritten:
+            name, branches = self._unwritten.pop()
+            self.book[name] = " | ".join(map(self._quoted_branch, branches))
+        return rule
 
     def _has_optional_arguments(self) -> bool:
         """And is simple enough to be taken apart."""
         first, *others = self._values.objects()
         optional = set(keyword(first, "properties", dict, {})) - set(required_in(first))
         simple = not (others or any(name in first for name in (*ON_KEYS, "enum")))
-        return simple and bool(optional) and len(first["properties"]) <= OPTIONAL_BITS
+        if not (simple and optional and len(first["properties"]) <= OPTIONAL_BITS):
+            return False
+        parts = (part for part in first["properties"].values() if isinstance(part, dict))
+        return sum(standalone(part, self._values.root)[1] for part in parts) <= MOST_COPIED
 
     def _object(self, holder: Branch, value: Callable[[Schema], str] | None) -> str:
         """With no rule for a `value`, they are raw."""
@@ -88,23 +96,27 @@ class ArgumentRules:
         self, holder: Branch, declared: list[str], value: Callable[[Schema], str] | None, key: str | None
     ) -> str:
         """None stands for any key that isn't declared."""
-        notation, schema = self._notation, member_schema(holder, key)
-        before, after = escaped(notation.before_key), pattern_of(notation.after_key, spaced=self._spaced)
-        if key is None:
-            if not value:  # the parser would take it for the one that another form of the arguments declares
-                forms = self._values.objects()
-                declared = declared + [
-                    name for each in forms for name in keyword(each, "properties", dict, {})
-                ]
-            taken = [f"~/{before}{escaped(notation.key(name))}{after}/" for name in declared]
-            quoted = (
-                f"|{escaped(notation.quote)}[^<]*:[^<]*{escaped(notation.quote)}" if notation.quote else ""
+        schema = member_schema(holder, key)
+        if key is not None:
+            start = self._key(escaped(self._notation.key(key)))
+        else:  # the parser would take a raw one for the one that another form of the arguments declares
+            forms = [] if value else self._values.objects()
+            start = self._other_key(
+                declared + [name for each in forms for name in keyword(each, "properties", dict, {})]
             )
-            any_key = JSON_KEY if notation.values == "json" else f"({BARE_KEY}{quoted})"
-            start = self.book.terminal(" & ".join([f"/{before}{any_key}{after}/", *taken]))
-        else:
-            start = lexeme(before + escaped(notation.key(key)) + after)
         return f"{start} {value(schema) if value else self._raw(schema, key)}"
+
+    def _key(self, pattern: str) -> str:
+        notation = self._notation
+        return lexeme(
+            escaped(notation.before_key) + pattern + pattern_of(notation.after_key, spaced=self._spaced)
+        )
+
+    def _other_key(self, declared: list[str]) -> str:
+        notation, quote = self._notation, escaped(self._notation.quote)
+        any_key = {"json": JSON_KEY, "raw": BARE_KEY, "quoted": f"({BARE_KEY}|{quote}[^<]*:[^<]*{quote})"}
+        taken = ["~" + self._key(escaped(notation.key(name))) for name in dict.fromkeys(declared)]
+        return self.book.terminal(" & ".join([self._key(any_key[notation.values]), *taken]))
 
     def _mark(self, text: str) -> str:
         return lexeme(pattern_of(text, spaced=self._spaced))
@@ -114,7 +126,10 @@ class ArgumentRules:
 
     def _raw(self, schema: Schema, key: str | None) -> str:
         """With the mark that ends it. The parser knows the argument by its key alone."""
-        end, reserved = self._notation.after_value, json_starts(self._values.argument(key))
+        end, reserved = (
+            self._notation.after_value,
+            json_starts(self._values.argument(key, self._values.objects())),
+        )
         options = []
         for branch in self._values.branches(schema):
             if is_open_string(branch):
@@ -132,7 +147,7 @@ class ArgumentRules:
             branches = ANY_VALUE
         if id(branches) not in self._names:
             name = self._names[id(branches)] = f"{self._prefix}_value_{next(self._numbers)}"
-            self.book[name] = " | ".join(map(self._quoted_branch, branches))
+            self._unwritten.append((name, branches))
         return self._names[id(branches)]
 
     def _quoted_branch(self, branch: Branch) -> str:
@@ -175,17 +190,7 @@ class ArgumentRules:
         )
 
     def _string(self, branch: Branch, end: str, reserved: tuple[str, ...]) -> str:
-        """Text up to the first `end`. An empty one may leave out the newline that starts `end`."""
-        ending, short = escaped(end), escaped(end.lstrip("\n"))
-        limits = self._enforcer.string_patterns(branch)
-        if limits:
-            parts = [f"/{each}{ending}/" for each in limits]
-            parts.append(f"~/({short}|{ANYTHING}{ending})(?s:.+)/")
-        else:
-            parts = [f"/{short}|{ANYTHING}{ending}/"]
-        return self.book.rule(
-            " & ".join([*parts, *(f"~/{escaped(each)}{ANYTHING}/" for each in reserved)]), lazy=True
-        )
+        return self.book.rule(self._enforcer.string(branch, end, reserved), lazy=True)
 
 
 ANY_VALUE: list[Branch] = [{"type": kind} for kind in TYPES if kind != "integer"]

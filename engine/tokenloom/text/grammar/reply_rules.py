@@ -40,6 +40,8 @@ class ReplyRules:
         opening = book.rule(" | ".join(map(literal, openings)), lazy=True)
         starts = {"never": "", "optional": f"({opening} {closed} {gap})?", "begun": f"{closed} {gap}"}
         book["start"] = f"{starts[layout.thinking]} answer"
+        if layout.continues and thought.answers:  # in a message that is open already
+            book["start"] = either(texts) or f"{literal(thought.ending)} answer"
 
     def _texts(self) -> list[str]:
         """Free text, and free text that turns into calls."""
@@ -50,44 +52,54 @@ class ReplyRules:
             return [
                 book.terminal(" & ".join([TEXT, *(f"~/{start}{ANYTHING}/" for start in call_starts(form))]))
             ]
-        return [book.terminal(TEXT)] + [
+        return [book.terminal(TEXT), *self._triggered(form)]
+
+    def _triggered(self, form: CallFormat) -> list[str]:
+        book = self._book
+        return [
             f"{book.rule(f'{TEXT} {literal(trigger)}', lazy=True)} {literal(opening.removeprefix(trigger))} "
             + self._calls(form)
-            for trigger, opening in zip(form.triggers, form.openings, strict=False)
+            for trigger in form.triggers
+            for opening in form.openings
+            if opening.startswith(trigger)
         ]
 
     def _leading_calls(self, form: CallFormat, opening: str) -> str:
-        return f"{self._book.rule(literal(opening), lazy=True) if opening else ''} {self._calls(form)}"
+        if opening:
+            return f"{self._book.rule(literal(opening), lazy=True)} {self._calls(form)}"
+        return self._calls(form, or_text=self._layout.free_text)
 
-    def _calls(self, form: CallFormat) -> str:
-        layout = self._layout
-        tails = [lexeme(pattern_of(tail, spaced=layout.spaced)) for tail in self._spellings(form, form.tails)]
+    def _calls(self, form: CallFormat, or_text: bool = False) -> str:
+        """With `or_text`, what began like a call is an answer after all if no tool's name follows."""
+        layout, book = self._layout, self._book
+        tails = [lexeme(pattern_of(tail, spaced=layout.spaced)) for tail in layout.spellings(form.tails)]
         tools = [f"{self._head(form, tool.name)} {self._arguments(tool)}" for tool in layout.tools]
-        call = self._book.rule(f"{either(tools)} {either(tails)}")
+        call = book.rule(f"{either(tools)} {either(tails)}")
+        if layout.spaced and "$quoted" in form.heads[0]:
+            # All tools share the white space before their names, or the lexer would follow it for each.
+            starts = [pattern_of(head.partition("$")[0] + '"', spaced=True) for head in form.heads]
+            rest = either([call, *self._texts()]) if or_text else call
+            call = f"{book.rule(either(list(map(lexeme, starts))), lazy=True)} {rest}"
         more = f"({literal(form.between)} {call})*" if layout.rules.parallel and form.between else ""
         return f"{call} {more} {literal(form.closing)}"
 
     def _head(self, form: CallFormat, name: str) -> str:
-        spaced = self._layout.spaced
-        if "" in form.openings and not spaced:
-            # The lexer never goes back, so this head is cut as JSON is: an answer may begin the same way.
-            return " ".join(map(literal, JSON_LEXEMES.findall(filled(form.heads[0], name))))
-        heads = (
-            pattern_of(head, escaped(form.spelled(name)), spaced)
-            for head in self._spellings(form, form.heads)
-        )
-        return self._book.rule(" | ".join(map(lexeme, heads)), lazy=spaced)
-
-    def _spellings(self, form: CallFormat, spellings: tuple[str, ...]) -> tuple[str, ...]:
-        """A call that is forced may as well be spelled as it will be replayed."""
-        return spellings[:1] if form.triggers and not self._layout.free_text else spellings
+        layout, spelled = self._layout, form.spelled(name)
+        heads = list(layout.spellings(form.heads))
+        if "" in form.openings and not layout.spaced:
+            # An answer in JSON may begin the same way, and the lexer never goes back. So the head is cut as
+            # JSON is, until its last key shows it to be a call.
+            *pieces, key, colon = JSON_LEXEMES.findall(filled(heads[0], name))
+            return " ".join(map(literal, [*pieces, key + colon]))
+        if layout.spaced and "$quoted" in heads[0]:  # `_calls` has read as far as the name's first quote
+            heads, spelled = [head[head.index("$quoted") :] for head in heads], spelled[1:]
+        patterns = [lexeme(pattern_of(head, escaped(spelled), layout.spaced)) for head in heads]
+        return self._book.rule(either(patterns), lazy=layout.spaced)
 
 
 def call_starts(form: CallFormat) -> list[str]:
     """Patterns for the start of a reply that calls, or tries to."""
     if form == SUPPLIED:  # kept from its own tag, a small model writes one that is a letter off
         return [f"{ANYTHING}<(?i:tool)"]
-    if form.triggers:
-        return [ANYTHING + escaped(trigger) for trigger in form.triggers]
     heads = [pattern_of(head, '"[^"]*"', spaced=True) for head in form.heads if "" in form.openings]
-    return [*map(escaped, filter(None, form.openings)), *heads]
+    return [*(ANYTHING + escaped(trigger) for trigger in form.triggers), *heads]

@@ -68,19 +68,29 @@ def shows(writer: TurnWriter, sample: str, tools: list[Json]) -> bool:
         for each in map(SAMPLES.__getitem__, sample)
     ]
     prompt = attempt(writer, messages, tools)
-    return all(word in prompt for word in words)
+    # Gemma 4's template leaves the role out before a second reply in a row.
+    openings = {
+        prompt.partition(each.text)[0][-4:] for each in messages if each.role == "assistant" and each.text
+    }
+    return all(word in prompt for word in words) and len(openings) <= 1
+
+
+def bare_writer(template: Template, form: CallFormat, thought: ThoughtFormat | None) -> TurnWriter:
+    writer, chat = TurnWriter(template, form, thought), [SAMPLES["u"], SAMPLES["a"]]
+    insisting = replace(writer, blank_reasoning=True)
+    return insisting if attempt(insisting, chat, []) and not attempt(writer, chat, []) else writer
 
 
 def call_format_of(template: Template) -> CallFormat:
     """The one that it writes calls in, or else the one that it asks the model for."""
-    writer = TurnWriter(template, SUPPLIED, None)
+    writer = bare_writer(template, SUPPLIED, None)
     if "Described." not in (asked := attempt(writer, round_trip()[:1], TOOLS)):
         return SUPPLIED
     prompt = attempt(writer, round_trip("Said."), TOOLS)
     for form in (variant for family in NATIVE for variant in family.variants()):
         if (written := form.write([(CALL.name, ARGUMENTS)], CALL_ID)) in prompt:
             gap = re.search(rf"Said\.(\n*){re.escape(written)}", prompt)
-            return replace(form, gap=gap[1]) if gap else form
+            return replace(form, gap=gap[1]) if gap and form.follows_text else form
     return next((form for form in NATIVE if form.asked_by and form.asked_by in asked), SUPPLIED)
 
 
@@ -109,7 +119,7 @@ def fitted_writer(
 ) -> TurnWriter:
     """A writer with all the help that this template needs, and no more."""
     tools = TOOLS if with_tools and form != SUPPLIED else []
-    writer = TurnWriter(template, form, thought)
+    writer = bare_writer(template, form, thought)
     if form == SUPPLIED:
         writer = replace(writer, calls_in_text=True, repairs=(results_from_user,))
     elif not shows(writer, "uc", tools):
@@ -124,6 +134,6 @@ def fitted_writer(
     )[0]
     if "Said." in before_call:
         return writer
-    if form.triggers or (thought and thought.answers):
+    if form.follows_text or (thought and thought.answers):
         return replace(writer, splices_text=True)
     return replace(writer, repairs=(*writer.repairs, text_apart_from_calls))

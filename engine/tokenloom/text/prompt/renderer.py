@@ -12,7 +12,7 @@ from tokenloom.text.formats.thoughts import Thinking, thought_format_of
 from tokenloom.text.formats.values import keyword
 from tokenloom.text.layout import ReplyFormat
 from tokenloom.text.prompt import supplied
-from tokenloom.text.prompt.habits import call_format_of, fitted_writer
+from tokenloom.text.prompt.habits import attempt, call_format_of, fitted_writer
 from tokenloom.text.prompt.history import guarded, regular_messages
 from tokenloom.text.prompt.template import Template
 from tokenloom.text.prompt.turns import Json
@@ -61,11 +61,7 @@ class ChatRenderer:
         try:
             text = self._render(messages, conversation.tools, options)
         except RequestError:  # a template that takes schemas apart may trip over a valid one
-            tools = tuple(
-                replace(tool, parameters=plain_schema(standard(tool.parameters)))
-                for tool in conversation.tools
-            )
-            text = self._render(messages, tools, options)
+            text = self._render(messages, tuple(map(self._showable, conversation.tools)), options)
         return self._with_prefill(text, conversation.prefill) if conversation.prefill else text
 
     def thinking_after(self, text: str) -> Thinking:
@@ -80,6 +76,11 @@ class ChatRenderer:
             )
             return self._writer.render([*messages[:place], told, *messages[place:]], [], options)
         return (self._tool_writer if tools else self._writer).render(messages, shown, options)
+
+    def _showable(self, tool: Tool) -> Tool:
+        if attempt(self._tool_writer, [Message("user", "?")], [self._shown(tool)]):
+            return tool
+        return replace(tool, parameters=plain_schema(standard(tool.parameters)))
 
     def _shown(self, tool: Tool) -> Json:
         described = guarded({"description": tool.description, "parameters": tool.parameters}, self._tokenizer)

@@ -13,7 +13,7 @@ from tokenloom.text.prompt.repairs import Repair, merge
 from tokenloom.text.prompt.template import Template
 
 Json = dict[str, Any]
-MARK = secrets.token_hex(8)
+MARK = secrets.token_hex(8)  # stands in a prompt only while the template writes it
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class TurnWriter:
     thought: ThoughtFormat | None
     repairs: tuple[Repair, ...] = ()
     reasoning: Literal["field", "block", "text"] = "field"  # where the template takes it
+    blank_reasoning: bool = False  # it fails on a reply that has no field for that
     calls_in_text: bool = False  # it never writes calls, so they go where the model wrote them
     splices_text: bool = False  # it drops the text that came before a call
 
@@ -38,9 +39,13 @@ class TurnWriter:
         prompt = self.template.render(
             {"documents": None, "add_generation_prompt": True} | options | variables
         )
-        return self._spliced(prompt, held) if held else prompt
+        return (self._spliced(prompt, held) if held else prompt).replace(MARK, "")
 
     def _turn(self, message: Message) -> Json:
+        if self.thought and message.role == "assistant" and not self.thought.stands_in(message.text):
+            # The answer only mentions the tag, and a template would drop all that comes before it.
+            tag = self.thought.closing
+            message = replace(message, text=message.text.replace(tag, tag[0] + MARK + tag[1:]))
         turn: Json = {"role": message.role, "content": message.text}
         if message.name:
             turn["name"] = message.name
@@ -56,7 +61,7 @@ class TurnWriter:
                 for call in message.calls
             ]
         if not message.reasoning:
-            return turn
+            return turn | {"reasoning_content": ""} if self.blank_reasoning else turn
         if self.reasoning == "text" and self.thought:
             return turn | {"content": self.thought.write(message.reasoning) + message.text}
         if self.reasoning == "block":

@@ -1,5 +1,6 @@
 """Reads a call's arguments in the model's own notation, and passes them on as JSON while they are written."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class ArgumentReader:
     def _object(self, values: Values | None) -> Reading[None]:
         """Only raw values need the schema."""
         source, notation, comma = self.source, self.notation, ""
+        forms = values.objects() if values else []
         yield from source.take(notation.opening)
         self.emit("{")
         while not (yield from source.take(notation.closing)):
@@ -41,7 +43,10 @@ class ArgumentReader:
             quoted = notation.quote and (yield from source.take(notation.quote))
             key = yield from source.text_until((quoted or "") + notation.after_key)
             self.emit(f"{comma}{to_json(key)}: ")
-            yield from self._raw(values.argument(key)) if values else self._quoted()
+            if values is None:
+                yield from self._quoted()
+            elif (choice := (yield from self._raw(values.argument(key, forms)))) is not None:
+                forms = values.forms_with(key, json.loads(choice), forms)  # as a union's tag does
             comma = ", "
         self.emit("}")
 
@@ -63,7 +68,8 @@ class ArgumentReader:
             text = (yield from source.match([SCALAR]))[0]
             self.emit(to_json(WORDS[text]) if text in WORDS else text)
 
-    def _raw(self, branches: list[Branch]) -> Reading[None]:
+    def _raw(self, branches: list[Branch]) -> Reading[str | None]:
+        """Gives the value's JSON too, if it is a word, a number or one of a list of choices."""
         end = self.notation.after_value
         if (yield from self.source.peek()) in json_starts(branches):
             yield from self.source.json(self.emit)
@@ -75,7 +81,9 @@ class ArgumentReader:
             text = yield from self.source.text_until(end)
             while text not in choices and any((each + end).startswith(text + end) for each in choices):
                 text += end + (yield from self.source.text_until(end))  # the choice itself holds the end tag
-            self.emit(to_json(text) if text in choices else raw_as_json(text, [{}]) or text)
+            self.emit(choice := to_json(text) if text in choices else raw_as_json(text, [{}]) or text)
+            return choice
+        return None
 
     def _open_string(self, branches: list[Branch]) -> Reading[None]:
         """Text is held back for as long as it might be a number, say, that the schema also allows."""

@@ -55,25 +55,42 @@ class ReplyParser:
             self.parts.text += self._stops.held
 
     def _reply(self) -> Reading[None]:
-        layout, source, thought, gap = self._layout, self._source, self._layout.thought, ""
-        while True:  # once, unless the reply is a row of messages
-            if self.thinking or (
-                layout.thinking == "optional" and (yield from source.take(*thought.openings))
-            ):
-                yield from self._thought()
-            if layout.tools and layout.format and (yield from self._calls_come_next(layout.format)):
-                break
-            if (yield from source.take(*thought.answers)):
-                self._say(gap)
-            if not (yield from self._answer_ends_its_message()):
-                break
-            yield from source.take(thought.gap)
-            gap = "\n\n"
+        layout = self._layout
+        inside_one = layout.continues and layout.thought.answers
+        if not inside_one or (yield from self._answer_ends_its_message()):
+            yield from self._messages()
         if self.stop_string is None and layout.format:
             self.parts.text += self._stops.held
             self._stops.held, self._calling = "", True
             while True:
                 yield from self._call(layout.format)
+
+    def _messages(self) -> Reading[None]:
+        """Reads up to the start of calls. Most replies are one message, and gpt-oss's are a row of them."""
+        layout, source, thought, gap = self._layout, self._source, self._layout.thought, ""
+        may_think = layout.thinking == "optional" or bool(thought.answers)
+        while True:
+            # A model that was told not to think may still close a thought.
+            tag = may_think and (
+                yield from source.take(*thought.openings, *[thought.closing] * layout.free_text)
+            )
+            if tag == thought.closing:
+                yield from self._gap()
+            elif tag or self.thinking:
+                yield from self._thought()
+                if thought.answers:
+                    continue
+            if layout.tools and layout.format and (yield from self._calls_come_next(layout.format)):
+                return
+            if (yield from source.take(*thought.answers)):
+                self._say(gap)
+            if not (yield from self._answer_ends_its_message()):
+                return
+            gap = "\n\n"
+
+    def _gap(self) -> Reading[None]:
+        gap = self._layout.thought.gap
+        yield from self._source.skip("\n") if gap.isspace() else self._source.take(gap)
 
     def _thought(self) -> Reading[None]:
         source, thought = self._source, self._layout.thought
@@ -81,7 +98,7 @@ class ReplyParser:
         yield from source.skip(thought.padding)
         yield from source.until([thought.padding + thought.closing, thought.closing], self._think)
         self.thinking = False
-        yield from source.skip("\n") if thought.gap.isspace() else source.take(thought.gap)
+        yield from self._gap()
 
     def _calls_come_next(self, form: CallFormat) -> Reading[bool]:
         """A call with no opening is only known by its head, since an answer may be JSON too."""
@@ -110,8 +127,11 @@ class ReplyParser:
         ends = [*starts, *strays, *([thought.closing] if thought.answers else [])]
         while (found := (yield from self._source.until(ends, self._say))) in strays:
             pass
-        self._source.unread = starts.get(found, "") + self._source.unread
-        return found not in starts
+        if found in starts:
+            self._source.unread = starts[found] + self._source.unread
+            return False
+        yield from self._gap()
+        return True
 
     def _call(self, form: CallFormat) -> Reading[None]:
         head = yield from self._source.match(self._heads)
@@ -144,7 +164,7 @@ class ReplyParser:
         after = r"\s*" * spaced + f"(?={escaped((notation.opening or notation.before_key)[0])})"
         return [
             re.compile(f"(?:{leads}){pattern_of(head, f'(?P<name>{names})', spaced)}{after}")
-            for head in form.heads
+            for head in self._layout.spellings(form.heads)
         ]
 
     def _stream(self, piece: ToolCall) -> None:
