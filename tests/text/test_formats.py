@@ -29,6 +29,8 @@ SPELLINGS = [
         "Oh.",
     ),
     ("qwen3.5", f"<think>\nHm.\n</think>\n\nOh.\n\n<tool_call>\n{XML}", "Hm.", "Oh."),
+    ("qwen3.5", f"<tool_call>\n{XML}\n", "", ""),
+    ("harmony", f"{ANALYSIS * 2} to=functions.sky<|message|>{JSON}", "Hm.Hm.", ""),
     ("qwen3.5", f"Oh.\n{XML.replace('True', 'true')}", "", "Oh."),
     ("glm", f"\n<think>Hm.</think>Oh.<tool_call>sky{GLM}</tool_call>", "Hm.", "Oh."),
     (

@@ -33,11 +33,14 @@ class ReplyRules:
         answers = [f"{opened} {either(texts)}"] if texts else []
         if layout.format and layout.tools:
             answers += [self._leading_calls(layout.format, opening) for opening in layout.leading_openings]
-        book["answer"] = " | ".join(answers)
 
         gap = "" if layout.free_text and thought.gap.isspace() else literal(thought.gap)
         openings = thought.openings if layout.free_text else thought.openings[:1]
         opening = book.rule(" | ".join(map(literal, openings)), lazy=True)
+        # Where a thought is a message, another may follow it. A budget ends only the first.
+        if thought.answers and layout.free_text and layout.rules.thinking_budget is None:
+            answers.append(f"{opening} {closed} {gap} answer")
+        book["answer"] = " | ".join(answers)
         starts = {"never": "", "optional": f"({opening} {closed} {gap})?", "begun": f"{closed} {gap}"}
         book["start"] = f"{starts[layout.thinking]} answer"
         if layout.continues and thought.answers:  # in a message that is open already
@@ -80,8 +83,13 @@ class ReplyRules:
             starts = [pattern_of(head.partition("$")[0] + '"', spaced=True) for head in form.heads]
             rest = either([call, *self._texts()]) if or_text else call
             call = f"{book.rule(either(list(map(lexeme, starts))), lazy=True)} {rest}"
-        more = f"({literal(form.between)} {call})*" if layout.rules.parallel and form.between else ""
-        return f"{call} {more} {literal(form.closing)}"
+        if not (layout.rules.parallel and form.between):
+            return f"{call} {literal(form.closing)}"
+        closings = [form.closing]
+        if form.between.startswith(form.closing + "\n"):  # or a last newline would force another call
+            closings.append(form.closing + "\n")
+        ending = either([literal(each) or '""' for each in closings])
+        return f"{call} ({literal(form.between)} {call})* {ending}"
 
     def _head(self, form: CallFormat, name: str) -> str:
         layout, spelled = self._layout, form.spelled(name)
