@@ -91,7 +91,8 @@ def test_the_anthropic_sdk_makes_a_round_trip(server):
         **asked, max_tokens=4, messages=history, system=billing, tool_choice={"type": "none"}
     )
     assert answer.content[0].text
-    assert answer.usage.input_tokens < 40
+    first_turn = first.usage.input_tokens + first.usage.cache_read_input_tokens + first.usage.output_tokens
+    assert answer.usage.cache_read_input_tokens >= first_turn - 1  # the last token was never fed back
     counted = client.messages.count_tokens(**asked, messages=history).input_tokens
     assert counted == answer.usage.input_tokens + answer.usage.cache_read_input_tokens
     error = server.refusal("/v1/messages", messages=QUESTION, thread={"type": "create"})
