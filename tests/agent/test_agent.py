@@ -4,16 +4,20 @@ import json
 import os
 import pty
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from subprocess import DEVNULL
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from serving import eventually, tokenloom
 from tokenloom.agent.outline import outline_of
+from tokenloom.cli import app
 
 CUT_OFF = ("read", '{"path": "a.')
 
@@ -68,23 +72,29 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def agent(folder):
+def scripted():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.script, server.bodies, server.limit, server.stated = iter([]), [], 10**6, None
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def agent(folder, scripted):
     def run(script, *flags, limit=10**6, stated=None, stdin=DEVNULL, plain=False):
-        server.script, server.bodies, server.limit, server.stated = iter(script), [], limit, stated
-        url, form = f"127.0.0.1:{server.server_port}", [] if plain else ["--json"]
+        scripted.script, scripted.bodies, scripted.limit, scripted.stated = iter(script), [], limit, stated
+        url, form = f"127.0.0.1:{scripted.server_port}", [] if plain else ["--json"]
         done = tokenloom("agent", "The task.", "--dir", folder, "--url", url, *form, *flags, stdin=stdin)
         assert "Traceback" not in done.stderr, done.stderr
         done.events, done.bodies = (
             [] if plain else list(map(json.loads, done.stdout.splitlines())),
-            server.bodies,
+            scripted.bodies,
         )
         done.results = [event["result"] for event in done.events if event["type"] == "tool_end"]
         return done
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield run
-        server.shutdown()
+    return run
 
 
 READ, EDIT = ("read", {"path": "a.py"}), ("edit", {"path": "a.py", "old": "1\ny", "new": "3\nz"})
@@ -115,6 +125,31 @@ def test_a_thinking_budget_is_sent_only_when_given(agent):
     assert not {"thinking_budget", "chat_template_kwargs", "seed"} & agent([]).bodies[0].keys()
     body = agent([], "--thinking-budget", 0).bodies[0]
     assert (body["thinking_budget"], body["chat_template_kwargs"]) == (0, {"enable_thinking": False})
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], ("HuggingFaceTB/SmolLM3-3B", "int4", 0)),
+        (["--quantize", "none", "--thinking-budget", "9"], ("HuggingFaceTB/SmolLM3-3B", "none", 9)),
+        (["--model", "mine"], ("mine", "none", None)),
+    ],
+)
+def test_only_the_default_model_is_rounded_and_kept_from_reasoning(
+    scripted, folder, monkeypatch, flags, expected
+):
+    started = []
+
+    def child_server(model, options):
+        started.extend([model, options.quantize])
+        return nullcontext({"URL": f"127.0.0.1:{scripted.server_port}"})
+
+    command = import_module("tokenloom.cli.agent")
+    monkeypatch.setattr(command, "child_server", child_server)
+    monkeypatch.setattr(command, "unwind_on_signals", lambda: None)
+    done = CliRunner().invoke(app, ["agent", "The task.", "--dir", str(folder), *flags])
+    assert done.exit_code == 0, done.output
+    assert (*started, scripted.bodies[0].get("thinking_budget")) == expected
 
 
 def test_no_path_leads_out_of_the_folder(agent, folder):

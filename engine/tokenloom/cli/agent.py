@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,7 @@ from tokenloom.cli.transcript import Transcript
 from tokenloom.options import Options
 from tokenloom.signals import unwind_on_signals
 
-AGENT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+AGENT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 USUAL_CONTEXT, MOST_OUTPUT, FILES_LISTED = 8192, 6000, 40
 
 
@@ -56,11 +57,15 @@ def command_hook(command: str) -> Hook:
 
 @with_engine_flags
 def agent(
+    command: typer.Context,
     options: Options,
     task: Annotated[str, typer.Argument(help="What to find out or do.")],
     folder: Annotated[Path, flag("dir", "The folder to work in.", "--dir")] = Path(),
     model: Annotated[
-        str | None, flag("model", f"By default {AGENT_MODEL}, or with --url the server's first.")
+        str | None,
+        flag(
+            "model", f"By default {AGENT_MODEL} in int4 with no reasoning, or with --url the server's first."
+        ),
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -95,6 +100,10 @@ def agent(
         *map(command_hook, filter(None, [hook])),
         permission(allowed, confirm if sys.stdin.isatty() else None),
     ]
+    if not url and not model:  # the default model runs as it was measured, unless a flag says otherwise
+        thinking_budget = thinking_budget or 0
+        if (source := command.get_parameter_source("quantize")) and source.name == "DEFAULT":
+            options = replace(options, quantize="int4")
     sampling: Json = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     if thinking_budget is not None:  # a server that has no such budget may still know the template's switch
         switch = {"enable_thinking": thinking_budget > 0}
