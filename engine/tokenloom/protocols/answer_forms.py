@@ -8,6 +8,7 @@ from tokenloom.errors import RequestError
 from tokenloom.protocols.fields import read_output
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Output
+from tokenloom.text.formats.calls import escaped
 from tokenloom.text.schemas import require_small
 
 ANY_OBJECT = {"type": "object"}
@@ -32,8 +33,7 @@ def by_regex(regex: object, field: str) -> Output:
 def by_choice(texts: object, field: str) -> Output:
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
         raise RequestError(f"{field} must be a list of strings.", field)
-    escaped = ("".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in t) for t in texts)
-    return Output(field, regex=f"({'|'.join(escaped)})")
+    return Output(field, regex=f"({'|'.join(map(escaped, texts))})")
 
 
 Reader = Callable[[object, str], Output]

@@ -10,7 +10,7 @@ from tokenloom.errors import RequestError
 from tokenloom.params import SamplingParams
 from tokenloom.protocols.thinking import ThinkingFields
 from tokenloom.protocols.wire import Body, Json, Many
-from tokenloom.text.conversation import Message, Output, Rules, Tool
+from tokenloom.text.conversation import Message, Output, Rules, Tool, system_count
 from tokenloom.text.dialects import standard
 from tokenloom.text.prompt.members import member
 from tokenloom.text.schemas import require_small
@@ -44,6 +44,7 @@ COMPLETIONS_ONLY: dict[str, tuple[object, ...]] = {
     ),
 }
 VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
+NO_SUMMARIES = "asks for a summary, which this server doesn't write. Compact in the client."
 CAP_NAMES = ("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
 
 
@@ -111,7 +112,7 @@ def with_verbosity(messages: tuple[Message, ...], verbosity: str, field: str) ->
         return messages
     if verbosity not in VERBOSITY:
         raise RequestError(f"{field} must be low, medium or high.", field)
-    place = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    place = system_count(messages)
     return (*messages[:place], Message("system", VERBOSITY[verbosity]), *messages[place:])
 
 

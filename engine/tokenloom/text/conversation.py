@@ -1,6 +1,6 @@
 """A chat as every protocol means it, with the differences between their spellings gone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +22,11 @@ class Message:
     call_id: str = ""  # of the call that a tool's message answers
     reasoning: str = ""
     name: str = ""  # of who speaks, where several share a role
+
+
+def system_count(messages: Sequence[Message]) -> int:
+    """How many messages the system prompt takes: those that come before any other role's."""
+    return next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
 @dataclass(frozen=True, slots=True)

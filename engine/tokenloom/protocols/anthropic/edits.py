@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tokenloom import limits
 from tokenloom.errors import RequestError
+from tokenloom.protocols.fields import NO_SUMMARIES
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Conversation
 from tokenloom.text.prompt.members import member
@@ -82,9 +83,7 @@ def clear_tool_uses(conversation: Conversation, edit: Json, field: str) -> Edite
 def compact(conversation: Conversation, edit: Json, field: str) -> Edited:
     """Until its trigger is reached, it asks for nothing."""
     if tokens_in(conversation) > amount(edit, "trigger", field, 150_000):
-        raise RequestError(
-            f"{field} asks for a summary, which this server doesn't write. Compact in the client.", field
-        )
+        raise RequestError(f"{field} {NO_SUMMARIES}", field)
     return conversation, {}
 
 

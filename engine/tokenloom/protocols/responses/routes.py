@@ -6,9 +6,9 @@ from fastapi import APIRouter, Query, Response
 
 from tokenloom.cache.prefix import scope_of
 from tokenloom.errors import RequestError
+from tokenloom.protocols.fields import NO_SUMMARIES
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
-from tokenloom.protocols.responses.truncation import NO_SUMMARIES
 from tokenloom.protocols.wire import Json, Key, error_body, json_response
 from tokenloom.text.prompt.builder import PromptBuilder
 

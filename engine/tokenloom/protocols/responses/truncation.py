@@ -10,14 +10,14 @@ from dataclasses import replace
 
 from tokenloom import limits
 from tokenloom.errors import RequestError
+from tokenloom.protocols.fields import NO_SUMMARIES
 from tokenloom.protocols.wire import Json
-from tokenloom.text.conversation import Conversation, Message
+from tokenloom.text.conversation import Conversation, Message, system_count
 from tokenloom.text.prompt.builder import PromptBuilder
 from tokenloom.text.prompt.members import member
 
 REPLY_SHARE = 1 / 4  # of the context, which a cut leaves free if it can
 CUT_SPACING = 1 / 2  # characters between two places to cut, for each token of context
-NO_SUMMARIES = "asks for a summary, which this server doesn't write. Compact in the client."
 
 
 def truncated(conversation: Conversation, prompts: PromptBuilder) -> Conversation:
@@ -32,7 +32,7 @@ def truncated(conversation: Conversation, prompts: PromptBuilder) -> Conversatio
             return 0
 
     messages = conversation.messages
-    start = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    start = system_count(messages)
     question = max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
 
     def cut(place: int) -> Conversation:

@@ -172,9 +172,8 @@ def drop_the_needless(part: Part) -> None:
             del part[key]
     if "discriminator" in part:  # a tag tells the branches apart, so at most one fits
         rename(part, "oneOf", "anyOf")
-    if isinstance(
-        branches := part.get("anyOf"), list
-    ):  # zod writes `undefined` as a branch that nothing fits
+    # zod writes `undefined` as a branch that nothing fits.
+    if isinstance(branches := part.get("anyOf"), list):
         possible = [each for each in branches if not (isinstance(each, dict) and each.get("not") == {})]
         part["anyOf"] = possible or branches
 

@@ -149,10 +149,8 @@ LLAMA_3 = CallFormat(
     loose=True,
 )
 QWEN_XML = CallFormat(
-    openings=(
-        "<tool_call>\n<function=",
-        "<function=",
-    ),  # after some text, Qwen3-Coder may forget the first tag
+    # After some text, Qwen3-Coder may forget the first tag.
+    openings=("<tool_call>\n<function=", "<function="),
     triggers=("<tool_call", "<function="),
     heads=("$name>\n",),
     notation=notations.PYTHON_PARAMETERS,

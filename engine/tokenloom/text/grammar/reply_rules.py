@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 
 from tokenloom.text.conversation import Tool
 from tokenloom.text.formats.calls import SUPPLIED, CallFormat, escaped, filled, pattern_of
@@ -74,10 +75,7 @@ class ReplyRules:
 
     def _calls(self, form: CallFormat, or_text: bool = False) -> str:
         """With `or_text`, what began like a call is an answer after all if no tool's name follows."""
-        layout, book = self._layout, self._book
-        tails = [lexeme(pattern_of(tail, spaced=layout.spaced)) for tail in layout.spellings(form.tails)]
-        tools = [f"{self._head(form, tool.name)} {self._arguments(tool)}" for tool in layout.tools]
-        call = book.rule(f"{either(tools)} {either(tails)}")
+        layout, book, call = self._layout, self._book, self._one_call
         if layout.spaced and "$quoted" in form.heads[0]:
             # All tools share the white space before their names, or the lexer would follow it for each.
             starts = [pattern_of(head.partition("$")[0] + '"', spaced=True) for head in form.heads]
@@ -90,6 +88,15 @@ class ReplyRules:
             closings.append(form.closing + "\n")
         ending = either([literal(each) or '""' for each in closings])
         return f"{call} ({literal(form.between)} {call})* {ending}"
+
+    @cached_property
+    def _one_call(self) -> str:
+        """The rule for a call of any tool, which is the same after every opening."""
+        layout, form = self._layout, self._layout.format
+        assert form
+        tails = [lexeme(pattern_of(tail, spaced=layout.spaced)) for tail in layout.spellings(form.tails)]
+        tools = [f"{self._head(form, tool.name)} {self._arguments(tool)}" for tool in layout.tools]
+        return self._book.rule(f"{either(tools)} {either(tails)}")
 
     def _head(self, form: CallFormat, name: str) -> str:
         layout, spelled = self._layout, form.spelled(name)

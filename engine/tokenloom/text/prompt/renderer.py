@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from tokenloom.errors import RequestError
-from tokenloom.text.conversation import Conversation, Message, Tool
+from tokenloom.text.conversation import Conversation, Message, Tool, system_count
 from tokenloom.text.dialects import standard
 from tokenloom.text.formats.calls import SUPPLIED
 from tokenloom.text.formats.notations import to_json
@@ -70,7 +70,7 @@ class ChatRenderer:
     def _render(self, messages: list[Message], tools: tuple[Tool, ...], options: Json) -> str:
         shown = list(map(self._shown, tools))
         if tools and self.format.calls == SUPPLIED:
-            place = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
+            place = system_count(messages)
             told = Message(
                 "system", self._tokenizer.guard(self._tokenizer.unguard(supplied.instructions(shown)))
             )

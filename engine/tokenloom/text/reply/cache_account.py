@@ -7,7 +7,6 @@ import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 
 import numpy as np
 
@@ -15,14 +14,13 @@ from tokenloom.cache.misses import Change, History
 from tokenloom.cache.outlines import Outline, Record
 from tokenloom.plan import SampledToken
 from tokenloom.request import Outcome
-from tokenloom.text.conversation import Message, ToolCall
+from tokenloom.text.conversation import Message, ToolCall, system_count
 from tokenloom.text.prompt.builder import Prompt
 from tokenloom.text.reply.events import Divergence, PrefixCache
 from tokenloom.text.reply.parser import Parts
 
-WORD = re.compile(
-    r"\b[^\W\d]+\b"
-)  # times and ids change in a prompt that is otherwise the same, so no digits
+# Times and ids change in a prompt that is otherwise the same, so a word has no digits.
+WORD = re.compile(r"\b[^\W\d]+\b")
 
 
 def digest(*parts: object) -> bytes:
@@ -46,7 +44,7 @@ def outline_of(prompt: Prompt) -> Outline:
         return Outline(tokens)
     messages, tools = prompt.conversation.messages, prompt.conversation.tools
     digests = tuple(map(message_digest, messages))
-    system = len(list(takewhile(lambda message: message.role == "system", messages)))
+    system = system_count(messages)
     shown = digest([(tool.name, tool.description, tool.parameters) for tool in tools])
     roles = tuple(message.role for message in messages[system:])
     words = [hash(word) for message in messages[:system] for word in WORD.findall(message.text)]
