@@ -28,7 +28,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from tokenloom import LLM, SamplingParams
-from tokenloom.core import build
+from tokenloom.core import build, footprint
 from tokenloom_kernels.operands import PagedBatch
 
 VOCABULARY = 4096
@@ -85,7 +85,7 @@ def save_model(folder: str) -> None:
 
 def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
     """With a GPU's limits on a step, whatever the device, and with room for so many tokens a sequence."""
-    choose_sizes, build_runners = build.choose_sizes, build.build_runners
+    choose_sizes, build_runners = footprint.choose_sizes, build.build_runners
 
     def larger_sizes(*arguments: Any) -> Any:
         return replace(choose_sizes(*arguments), sequences=max(sequences, 256))
@@ -96,7 +96,8 @@ def load(device: str, sequences: int, tokens: int, stopwatch: Stopwatch) -> LLM:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(build, choose_sizes=larger_sizes, build_runners=watched_runners),
+        patch.object(footprint, "choose_sizes", larger_sizes),
+        patch.object(build, "build_runners", watched_runners),
     ):
         save_model(folder)
         llm = LLM(folder, device=device, threads=1, max_step_tokens=2048, kv_cache_tokens=sequences * tokens)

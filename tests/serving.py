@@ -98,10 +98,16 @@ def serve_here(service, **options):
 
     from tokenloom.server.app import create_app
     from tokenloom.server.guard import Access, guard
+    from tokenloom.service.shelf import Model, Shelf
 
+    shelf = (
+        service
+        if isinstance(service, Shelf)
+        else Shelf([Model(name=service.name, context=0, load=lambda: service)])
+    )
     listener = socket.create_server(("127.0.0.1", 0))
     running = uvicorn.Server(
-        uvicorn.Config(guard(create_app(service), Access(**options)), log_level="critical")
+        uvicorn.Config(guard(create_app(shelf), Access(**options)), log_level="critical")
     )
     thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
     thread.start()

@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Literal, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 from tokenloom.errors import LoadError
 
@@ -18,6 +20,13 @@ Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 KernelChoice = Literal["auto", "reference"]
 
 
+def bytes_in(text: str) -> int:
+    """0 if it is no size."""
+    if not (size := SIZE.fullmatch(str(text))):
+        return 0
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     """None leaves the choice to the engine."""
@@ -29,10 +38,12 @@ class Options:
     threads: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None
+    max_memory: str | None = None
     kv_dtype: Literal["auto", "int8"] = "auto"
     max_step_tokens: int | None = None
     max_queue: int = 1024
     step_timeout: int = 300  # seconds
+    chat_template: str | None = None  # a file's path
     tool_stream: bool = False
     prefix_cache: bool = True
     cache_dir: str | None = None
@@ -65,6 +76,8 @@ class Options:
             raise LoadError(
                 f"--cache-dir-size must be a size such as 500MB or 10GB, not {self.cache_dir_size!r}."
             )
+        if self.max_memory_bytes < 1000:
+            raise LoadError(f"--max-memory must be a size such as 500MB or 10GB, not {self.max_memory!r}.")
         if self.cache_dir and not self.prefix_cache:
             raise LoadError("--cache-dir needs the prefix cache. Leave out it or --no-prefix-cache.")
         if self.exact and self.kernels == "reference":
@@ -76,11 +89,21 @@ class Options:
 
     @property
     def cache_dir_bytes(self) -> int:
-        if not (size := SIZE.fullmatch(str(self.cache_dir_size))):
-            return 0
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
+        return bytes_in(self.cache_dir_size)
+
+    @property
+    def max_memory_bytes(self) -> int:
+        return sys.maxsize if self.max_memory is None else bytes_in(self.max_memory)
 
     @property
     def guesses(self) -> int | None:
         """How many to make in every step. None leaves that to the engine."""
         return None if self.speculate == "auto" else 0 if self.speculate == "off" else int(self.speculate)
+
+
+class Listed(NamedTuple):
+    """One of the models that a server is to offer."""
+
+    given: str  # a Hub id or a path
+    options: Options
+    defaults: Mapping[str, float]  # for sampling and for the reply's length

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from serving import tokenloom
-from tokenloom.cli.source import connect
+from tokenloom.cli.remote import connect
 from tokenloom_bench import load
 from tokenloom_bench.records import Ask, BenchError, Point, Record, Round, Target
 from tokenloom_bench.remote import remote_target

@@ -14,7 +14,7 @@ from serving import serve, tokenloom
 from tokenloom.agent.client import Client
 from tokenloom.agent.meaning import Meaning
 from tokenloom.agent.workspace import Workspace
-from tokenloom.cli.source import connect
+from tokenloom.cli.remote import connect
 from tokenloom.options import Options
 from tokenloom.service.embedder import Embedder
 

@@ -29,7 +29,7 @@ from tokenloom.cli.flags import (
     flag,
     with_engine_flags,
 )
-from tokenloom.cli.source import connect
+from tokenloom.cli.remote import connect
 from tokenloom.cli.terminal import note
 from tokenloom.cli.transcript import Transcript
 from tokenloom.options import Options
@@ -85,7 +85,7 @@ def agent(
     seed: Seed = None,
     as_json: Annotated[bool, flag("json", "Print each event as a line of JSON.", "--json")] = False,
 ) -> None:
-    """Do a task in a folder, with tools, and show what the cache saved."""
+    """Do a task in a folder, and show what the cache saved."""
     allowed = " ".join(allow or ()).replace(",", " ").lower().split()
     if unknown := set(allowed) - set(GUARDED):
         raise AgentError(f"--allow takes edit and run, not {min(unknown)!r}. The other tools never ask.")

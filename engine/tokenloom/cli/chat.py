@@ -1,18 +1,26 @@
 """tokenloom chat"""
 
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated
+
+import typer
 
 from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
 from tokenloom.cli.source import open_source, print_stream
 from tokenloom.cli.terminal import note
 from tokenloom.errors import RequestError
-from tokenloom.options import DEFAULT_MODEL, Options
+from tokenloom.options import Options
+
+PROMPT, LEAVING = "> ", ("/bye", "/exit", "/quit")
 
 
 @with_engine_flags
 def chat(
     options: Options,
-    model: Model = DEFAULT_MODEL,
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
+    model: Model = None,
     url: Url = None,
     api_key: ApiKey = None,
     system: Annotated[str | None, flag("system", "A system prompt.")] = None,
@@ -22,10 +30,10 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     opening = [{"role": "system", "content": system}] if system else []
-    with open_source(model, url, api_key, options) as source:
-        note("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.")
+    with open_source(name or model, url, api_key, options) as source:
+        note("Ctrl-C stops a reply, /clear starts again, and /bye or Ctrl-D leaves.")
         history = opening
-        while (line := read_line()) != "/exit":
+        for line in typed_messages():
             if line == "/clear":
                 history = opening
             elif line:
@@ -41,9 +49,15 @@ def chat(
                     note(f"error: {error}", "red")
 
 
-def read_line() -> str:
+def typed_messages() -> Iterator[str]:
+    """From a pipe, each line is one."""
+    read: Callable[[], str] = partial(input, PROMPT)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from tokenloom.cli.line_editor import line_editor
+
+        read = line_editor(PROMPT, ("/clear", *LEAVING))
     try:
-        return input("> ").strip()
+        while (message := read()).strip() not in LEAVING:
+            yield message.strip()
     except (EOFError, KeyboardInterrupt):
         print()
-        return "/exit"

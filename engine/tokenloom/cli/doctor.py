@@ -20,7 +20,7 @@ def doctor(
         flag("model", "Check at this model's widths and in its formats, in place of six small ones."),
     ] = None,
 ) -> None:
-    """Show the device and kernels in use, and check each kernel against its reference."""
+    """Show the device, and check each kernel on it."""
     import torch
 
     from tokenloom.devices import nvidia

@@ -6,14 +6,14 @@ import typer
 
 from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, with_engine_flags
 from tokenloom.cli.source import open_source, print_stream
-from tokenloom.options import DEFAULT_MODEL, Options
+from tokenloom.options import Options
 
 
 @with_engine_flags
 def generate(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="The text to continue, as it is, with no chat template.")],
-    model: Model = DEFAULT_MODEL,
+    model: Model = None,
     url: Url = None,
     api_key: ApiKey = None,
     max_tokens: MaxTokens = 128,

@@ -1,18 +1,25 @@
 """tokenloom serve"""
 
 import ipaddress
+import os
 import re
 import socket
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.util import find_spec
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from tokenloom.cli.flags import MODEL_HELP, EmbeddingModel, flag, with_engine_flags
+from tokenloom.cli.config import models_in_config, use_config
+from tokenloom.cli.flags import MODEL_HELP, SAMPLING, EmbeddingModel, flag, with_engine_flags
+from tokenloom.cli.starting import starting
 from tokenloom.cli.terminal import note, show_table
 from tokenloom.errors import LoadError
-from tokenloom.options import DEFAULT_MODEL, Options
+from tokenloom.options import DEFAULT_MODEL, Listed, Options
+from tokenloom.params import SamplingParams
+from tokenloom.server.log import log_to_stderr, never_waiting_for_stderr
 
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+")
 
@@ -40,31 +47,80 @@ def read_origin(given: str) -> str:
     return origin
 
 
+def default(name: str, text: str) -> Any:
+    return flag(name, text, rich_help_panel="Defaults for requests")
+
+
+def access(name: str, text: str) -> Any:
+    return flag(name, text, rich_help_panel="Access")
+
+
+def list_models(command: typer.Context, typed: list[str], options: Options) -> list[Listed]:
+    """Those on the command line, or else in the environment, or else in the config file."""
+    in_config = models_in_config(command)
+    from_environment = list(filter(None, [os.environ.get("TOKENLOOM_MODEL")]))
+    listed = []
+    for name in dict.fromkeys(typed or from_environment or in_config or [DEFAULT_MODEL]):
+        own = dict(in_config.get(name, {}))
+        sampling = {field: own.pop(field, command.params[field]) for field in SAMPLING}
+        sampling = {field: value for field, value in sampling.items() if value is not None}
+        SamplingParams(**sampling)  # only to refuse a value that is out of range
+        listed.append(Listed(name, replace(options, **own), sampling))
+    return listed
+
+
 @with_engine_flags
 def serve(
+    command: typer.Context,
     options: Options,
-    model: Annotated[str, typer.Argument(help=MODEL_HELP, envvar="TOKENLOOM_MODEL")] = DEFAULT_MODEL,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Of several, a request's `model` picks one."),
+    ] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"The same as MODEL. By default, {DEFAULT_MODEL}.")
+    ] = None,
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
+    config: Annotated[
+        Path | None, flag("config", "A TOML file of these options.", callback=use_config, is_eager=True)
+    ] = None,
     embedding_model: EmbeddingModel = None,
+    max_tokens: Annotated[int | None, default("max_tokens", "The longest reply.")] = None,
+    temperature: Annotated[float | None, default("temperature", "0 is greedy.")] = None,
+    top_p: Annotated[float | None, default("top_p", "Keep the likeliest tokens, up to this total.")] = None,
+    top_k: Annotated[int | None, default("top_k", "Keep so many of the likeliest tokens.")] = None,
+    min_p: Annotated[float | None, default("min_p", "Drop tokens under this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, default("repetition_penalty", "1 is none.")] = None,
+    presence_penalty: Annotated[float | None, default("presence_penalty", "0 is none.")] = None,
+    frequency_penalty: Annotated[float | None, default("frequency_penalty", "0 is none.")] = None,
     api_key: Annotated[
-        list[str] | None, flag("api_key", "Require this key. Give several for callers who share no cache.")
+        list[str] | None, access("api_key", "Require this key. Give several for callers who share no cache.")
+    ] = None,
+    metrics_key: Annotated[
+        str | None, access("metrics_key", "Only this key reads /metrics and /v1/stats.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, flag("allow_origin", "Let this site's pages call the server.")
+        list[str] | None, access("allow_origin", "Let this site's pages call the server.")
     ] = None,
     allow_host: Annotated[
-        list[str] | None, flag("allow_host", "Another name that the server is called by.")
+        list[str] | None, access("allow_host", "Another name that the server is called by.")
     ] = None,
     replicas: Annotated[
-        int | None, flag("replicas", "Run so many engines on Ray Serve, one a device.", min=1)
+        int | None,
+        flag("replicas", "Run so many engines on Ray Serve, one a device.", min=1, rich_help_panel="Serving"),
     ] = None,
-    ray_address: Annotated[str | None, flag("ray_address", "A Ray cluster, in place of a local Ray.")] = None,
+    ray_address: Annotated[
+        str | None, flag("ray_address", "A Ray cluster, in place of a local Ray.", rich_help_panel="Serving")
+    ] = None,
 ) -> None:
-    """Serve a model over an OpenAI-compatible API."""
+    """Serve models over the OpenAI and Anthropic APIs."""
+    listed = list_models(command, [*(models or ()), *(model or ())], options)
     keys, origins = [key.strip() for key in api_key or ()], list(map(read_origin, allow_origin or ()))
-    if not all(keys):
-        raise LoadError("--api-key is empty. Give a key, or leave the option out.")
+    if not all(keys) or (metrics_key is not None and not metrics_key.strip()):
+        raise LoadError(
+            f"--{'metrics' if all(keys) else 'api'}-key is empty. Give a key, or leave the option out."
+        )
     if (replicas or ray_address) and not find_spec("ray"):
         raise LoadError("Replicas need Ray Serve. In a clone, install it with: pip install '.[ray]'")
     listener = bind(host, port)
@@ -76,31 +132,31 @@ def serve(
                 f"WARNING: anyone who can reach {host} can use this server and its cache. Set --api-key.",
                 "red",
             )
-    note(f"Loading {model}. The first start also downloads it and compiles the kernels.")
-
-    from tokenloom.server.app import create_app
-    from tokenloom.server.guard import Access, guard
-    from tokenloom.server.process import Server, favour_the_engine, log_to_stderr
-    from tokenloom.service.service import Service
-
+    note(f"Loading {listed[0].given}. The first start also downloads it and compiles the kernels.")
     log_to_stderr()
-    access = Access(keys, origins, hosts, options.max_queue)
-    with ExitStack() as stack:
-        if replicas or ray_address:
-            from tokenloom.replicas.cluster import start_replicas
+    with ExitStack() as last_to_end, ExitStack() as stack:
+        with starting(options):
+            from tokenloom.server.app import create_app
+            from tokenloom.server.guard import Access, guard
+            from tokenloom.server.process import Server, favour_the_engine, room_for_requests
+            from tokenloom.service.stocking import stock_shelf
 
-            ingress, table = stack.enter_context(
-                start_replicas(model, options, embedding_model, replicas or 1, ray_address)
-            )
-            server = Server(guard(ingress, access), lambda: None)
-        else:
-            service = stack.enter_context(closing(Service(model, options, embedding_model)))
-            server, table = (
-                Server(guard(create_app(service), access), lambda: service.view.failure),
-                service.description,
-            )
+            if replicas or ray_address:
+                from tokenloom.replicas.cluster import start_replicas
+
+                app, table = stack.enter_context(
+                    start_replicas(listed, embedding_model, replicas or 1, ray_address)
+                )
+                shelf = None
+            else:
+                shelf = stack.enter_context(closing(stock_shelf(listed, embedding_model)))
+                app, table = create_app(shelf), shelf.describe()
         favour_the_engine()
+        last_to_end.enter_context(never_waiting_for_stderr())
+        allowed = Access(
+            keys, origins, hosts, options.max_queue, room_for_requests(), (metrics_key or "").strip()
+        )
         root = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        server.serve_until_stopped(
+        Server(guard(app, allowed), lambda: shelf.failure if shelf else None).serve_until_stopped(
             listener, lambda: show_table(table | {"inspector": f"{root}/", "URL": f"{root}/v1"})
         )

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from tokenloom.cli.child import child_server
-from tokenloom.cli.source import connect
+from tokenloom.cli.remote import connect
 from tokenloom.cli.terminal import note
 from tokenloom.errors import LoadError
 from tokenloom.options import Options

@@ -5,14 +5,13 @@ import math
 from contextlib import ExitStack
 from typing import Annotated, Any
 
-import httpx
 import typer
 
 from tokenloom.cli.child import child_server
 from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
-from tokenloom.cli.source import connect
+from tokenloom.cli.remote import accepted, answered_by, connect
 from tokenloom.cli.terminal import note, printable
-from tokenloom.errors import GenerationError, RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import DEFAULT_MODEL, Options
 
 Json = dict[str, Any]
@@ -22,7 +21,7 @@ Json = dict[str, Any]
 def trace(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="A user's message.")],
-    model: Model = DEFAULT_MODEL,
+    model: Model = None,
     url: Url = None,
     api_key: ApiKey = None,
     raw: Annotated[bool, flag("raw", "Continue the text as it is, with no chat template.")] = False,
@@ -32,25 +31,19 @@ def trace(
 ) -> None:
     """Show what the engine does for one request, step by step."""
     body: Json = {"prompt": prompt} if raw else {"messages": [{"role": "user", "content": prompt}]}
-    body |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    body |= {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with ExitStack() as stack:
         if not url:
-            note(f"Loading {model}.")
-            url = stack.enter_context(child_server(model, options))["URL"]
+            note(f"Loading {model or DEFAULT_MODEL}.")
+            url = stack.enter_context(child_server(model or DEFAULT_MODEL, options))["URL"]
         client = stack.enter_context(connect(url, api_key))
-        try:
+        with answered_by(client):
             response = client.post(client.base_url.join("../inspect/trace"), content=json.dumps(body))
-        except httpx.HTTPError as error:
-            raise GenerationError(
-                f"No answer from {client.base_url} ({error}). Is a server running there?"
-            ) from error
     if response.status_code == 404:
         raise RequestError(
             f"{client.base_url} can't be traced. It must be a tokenloom server, no older than this command."
         )
-    if response.is_error:
-        raise RequestError(f"The server answered {response.status_code}: {response.text}")
-    print(printable("\n".join(lines_of(response.json()))))
+    print(printable("\n".join(lines_of(accepted(response).json()))))
 
 
 def quoted(tokens: list[Json]) -> str:

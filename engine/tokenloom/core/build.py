@@ -5,13 +5,12 @@ from functools import partial
 
 import torch
 
-from tokenloom.core.caches import build_cache, memories_of
+from tokenloom.core.caches import build_cache
 from tokenloom.core.engine import Engine
-from tokenloom.core.fitting import check_weights_fit
+from tokenloom.core.footprint import Footprint, Models
 from tokenloom.core.scheduler import Scheduler
-from tokenloom.core.sizing import Sizes, choose_sizes
+from tokenloom.core.sizing import Sizes
 from tokenloom.decoding.draft_model import DraftModel
-from tokenloom.decoding.draft_states import DRAFT_STATES
 from tokenloom.decoding.drafter import Drafter
 from tokenloom.decoding.forced import ForcedDrafter
 from tokenloom.decoding.lookup import LookupDrafter
@@ -21,7 +20,7 @@ from tokenloom.devices.checks import require_kernels, require_recordings
 from tokenloom.devices.memory import free_memory, reserved_memory, return_freed_memory
 from tokenloom.errors import LoadError
 from tokenloom.model.loading import load_decoder
-from tokenloom.model.quantisation import Formats, bytes_read, choose_formats, formats_in, weight_bytes
+from tokenloom.model.quantisation import bytes_read, choose_formats, formats_in
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom_kernels.interface import Kernels
@@ -32,14 +31,17 @@ DRAFT_QUANTIZE = "int8"  # a draft only guesses, so rounding it changes no reply
 
 
 def build_engine(
-    weights: Weights, kernels: Kernels, options: Options, draft: Weights | None = None
+    weights: Weights,
+    kernels: Kernels,
+    options: Options,
+    draft: Weights | None = None,
+    memory: int | None = None,
 ) -> Engine:
-    models = [(weights, choose_formats(weights, options.quantize))]
-    if draft is not None:
-        draft = WithVocabulary(draft, weights.spec.vocab_size)
-        models.append((draft, choose_formats(draft, DRAFT_QUANTIZE)))
+    """It is sized to `memory` bytes, or else to what is free."""
+    models = with_formats(weights, draft, options)
     try:
-        (runner, *draft_runner), sizes = build_runners(models, kernels, options)
+        free = memory or free_memory(kernels.device, options)
+        (runner, *draft_runner), sizes = build_runners(models, kernels, options, free)
     except torch.OutOfMemoryError as error:
         raise LoadError(
             "The GPU ran out of memory while starting. Lower --gpu-memory-fraction, --kv-cache-tokens, "
@@ -63,28 +65,36 @@ def build_engine(
     )
 
 
+def plan_engine(
+    weights: Weights, kernels: Kernels, options: Options, draft: Weights | None, memory: int
+) -> tuple[int, int]:
+    """The context that `build_engine` would give it, and the bytes that it would take. Nothing is loaded."""
+    footprint = Footprint(with_formats(weights, draft, options), kernels, options)
+    sizes = footprint.sizes_in(memory)
+    return sizes.context, footprint.bytes_with(sizes)
+
+
+def with_formats(weights: Weights, draft: Weights | None, options: Options) -> Models:
+    models = [(weights, choose_formats(weights, options.quantize))]
+    if draft is not None:
+        draft = WithVocabulary(draft, weights.spec.vocab_size)
+        models.append((draft, choose_formats(draft, DRAFT_QUANTIZE)))
+    return models
+
+
 def build_runners(
-    models: list[tuple[Weights, Formats]], kernels: Kernels, options: Options
+    models: Models, kernels: Kernels, options: Options, free: int
 ) -> tuple[list[Runner], Sizes]:
-    """The first model is the target. A draft has a page for each of the target's, and room for any states."""
-    specs, dtype, cuda = [model.spec for model, _ in models], kernels.dtype, kernels.device.type == "cuda"
-    free = free_memory(kernels.device, options)
-    weight_sizes = [weight_bytes(model.spec, formats, dtype) for model, formats in models]
-    check_weights_fit(models[0][0], dtype, weight_sizes, free, cuda)
-    taken = sum(weight_sizes)
-    memories = [memories_of(spec, options, with_windows=index == 0) for index, spec in enumerate(specs)]
-    layout, *draft_layouts = map(kernels.lay_out, memories)
-    page_bytes = sum(each.page_bytes for each in (layout, *draft_layouts))
-    more_pages = [0, *(DRAFT_STATES * each.state_pages for each in draft_layouts)]
-    free -= sum(DRAFT_STATES * each.state_pages * each.page_bytes for each in draft_layouts)
-    sizes = choose_sizes(specs[0], options, cuda, layout, page_bytes, free - taken)
+    specs, cuda = [model.spec for model, _ in models], kernels.device.type == "cuda"
+    footprint = Footprint(models, kernels, options)
+    sizes = footprint.sizes_in(free)
     if kernels.self_test:
         for model, formats in models:
             require_kernels(kernels, model.spec, formats_in(formats), options.kv_dtype == "int8")
 
     def runner_for(index: int, pages: int) -> Runner:
         context = min(sizes.context, specs[index].max_context)
-        return Runner(decoders[index], pages, sizes.largest, context, memories[index])
+        return Runner(decoders[index], pages, sizes.largest, context, footprint.memories[index])
 
     return_freed_memory()  # or the weights would settle in what the checks left, and look smaller
     before = reserved_memory(kernels.device)
@@ -95,10 +105,10 @@ def build_runners(
     if cuda:
         # So far that was arithmetic. The pool gets what the real weights and the largest step leave.
         return_freed_memory()
-        taken = max(taken, reserved_memory(kernels.device) - before)
+        taken = max(footprint.weights, reserved_memory(kernels.device) - before)
         taken += working_memory(runner_for(index, 1) for index in range(len(models)))
-        sizes = choose_sizes(specs[0], options, cuda, layout, page_bytes, free - taken)
-    runners = [runner_for(index, sizes.pages + more) for index, more in enumerate(more_pages)]
+        sizes = footprint.sizes_in(free - (taken - footprint.weights))
+    runners = [runner_for(index, sizes.pages + more) for index, more in enumerate(footprint.more_pages)]
     for runner in runners:
         if kernels.self_test:
             require_recordings(runner)

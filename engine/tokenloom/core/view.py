@@ -5,7 +5,8 @@ to change behind it. Any thread may ask.
 """
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
+from operator import add
 
 from tokenloom.core.thread import EngineThread
 from tokenloom.decoding.speculator import Acceptance
@@ -17,16 +18,35 @@ FREE, CACHED, IN_USE, SHARED = "fcus"
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    waiting: int
-    running: int
-    preemptions: int
-    blocks: int  # these three count pages, and in most models a block is one
-    free_blocks: int
-    cached_blocks: int  # held by no sequence, but worth keeping
+    waiting: int = 0
+    running: int = 0
+    blocks: int = 0  # these three count pages, and in most models a block is one
+    free_blocks: int = 0
+    cached_blocks: int = 0  # held by no sequence, but worth keeping
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, astuple(self), astuple(other)))
 
     @property
     def blocks_in_use(self) -> int:
         return self.blocks - self.free_blocks - self.cached_blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """Counts since the start. Those of several engines can be added."""
+
+    preemptions: int = 0
+    acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by drafter
+
+    def __add__(self, other: "Totals") -> "Totals":
+        both = {}
+        for name in self.acceptance | other.acceptance:
+            ours, theirs = (each.acceptance.get(name, Acceptance()) for each in (self, other))
+            both[name] = Acceptance(
+                list(map(add, ours.drafted, theirs.drafted)), list(map(add, ours.accepted, theirs.accepted))
+            )
+        return Totals(self.preemptions + other.preemptions, both)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,15 +82,14 @@ class EngineView:
         return Counts(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            preemptions=scheduler.preemptions,
             blocks=pool.size,
             free_blocks=free,
             cached_blocks=pool.available - free,
         )
 
-    def acceptance(self) -> dict[str, Acceptance]:
-        """By drafter, since the start."""
-        return deepcopy(dict(self._thread.engine.speculator.acceptance))
+    def totals(self) -> Totals:
+        engine = self._thread.engine
+        return Totals(engine.scheduler.preemptions, deepcopy(dict(engine.speculator.acceptance)))
 
     def picture(self, scope: bytes) -> ScopePicture:
         """Waits for the gap between two steps, when everything agrees."""

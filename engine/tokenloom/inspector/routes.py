@@ -1,8 +1,7 @@
 """The inspector's page and the routes behind its views. `trace.py` has the one that makes a reply."""
 
-import threading
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +11,18 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from tokenloom.cache.prefix import scope_of
-from tokenloom.core.view import EngineView
-from tokenloom.errors import RequestError
+from tokenloom.core.view import ScopePicture
+from tokenloom.errors import GenerationError, RequestError
 from tokenloom.inspector import lens
 from tokenloom.inspector.trace import chunk_json, tokens_json
 from tokenloom.protocols.chat import ChatPrompt
+from tokenloom.protocols.lane import Lane
+from tokenloom.protocols.served import Named, Served
 from tokenloom.protocols.wire import Body, Json, Key, Many, json_response
-from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.service.service import Service
+from tokenloom.service.shelf import Model, Shelf
 from tokenloom.text.prompt.edges import message_spans
+from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_kernels.operands import BLOCK_SIZE
 
 PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
@@ -27,7 +30,7 @@ PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "cache-control": "no-cache",
 }
-NAMED_CANDIDATES, NEIGHBOURS, STEPS_SHOWN = 12, 10, 16
+NAMED_CANDIDATES, NEIGHBOURS, STEPS_SHOWN, LOOKS_KEPT = 12, 10, 16, 2
 Ids = Annotated[list[int], Field(max_length=8)]
 
 
@@ -45,20 +48,41 @@ class Sum(Body):
     minus: Ids = Field(default_factory=list)
 
 
-def inspector_routes(model_name: str, prompts: PromptBuilder, view: EngineView) -> APIRouter:
-    router, tokenizer, one_at_a_time = APIRouter(), prompts.tokenizer, threading.Lock()
-    layers = len(view.decoder.layers)
-    remembered = lru_cache(2)(lambda key, tokens: lens.look(view.decoder, list(tokens)))
+def next_tokens(seen: lens.Look, tokenizer: Tokenizer) -> Response:
+    """Every logit is sent, in order, so that the page can reshape the whole distribution."""
+    ranked, guesses = seen.logits[-1].sort(descending=True), seen.logits.softmax(dim=1).max(dim=1)
+    return json_response(
+        {
+            "logits": (ranked.values - ranked.values[0]).double().round(decimals=4).tolist(),
+            "candidates": tokens_json(tokenizer, ranked.indices[:NAMED_CANDIDATES].tolist()),
+            "layer_guesses": tokens_json(tokenizer, guesses.indices.tolist()),
+            "layer_chances": guesses.values.tolist(),
+        }
+    )
 
-    def look(key: str, tokens: list[int]) -> lens.Look:
-        most = min(lens.MOST_TOKENS, prompts.context)
+
+def heads_of(seen: lens.Look, layer: int) -> Response:
+    return json_response({"heads": seen.attention[layer].double().round(decimals=4).tolist()})
+
+
+def inspector_routes(shelf: Shelf) -> APIRouter:
+    router, lens_lane, pool_lane = APIRouter(), Lane(), Lane()
+    recent: dict[
+        tuple[Model, str, tuple[int, ...]], lens.Look
+    ] = {}  # a page asks for one layer after another
+
+    def look(model: Model, service: Service, key: str, tokens: list[int]) -> lens.Look:
+        most = min(lens.MOST_TOKENS, service.context)
         if not 0 < len(tokens) <= most:
             raise RequestError(
                 f"This view takes 1 to {most} tokens, not {len(tokens)}. Change the text.", "tokens"
             )
-        prompts.check_ids(tokens, "tokens")
-        with one_at_a_time:
-            return remembered(key, tuple(tokens))
+        service.prompts.check_ids(tokens, "tokens")
+        asked = model, key, tuple(tokens)
+        recent[asked] = found = recent.pop(asked, None) or lens.look(service.view.decoder, tokens)
+        if len(recent) > LOOKS_KEPT:
+            del recent[next(iter(recent))]
+        return found
 
     @router.get("/", include_in_schema=False)
     @router.get("/page/{name}", include_in_schema=False)
@@ -68,20 +92,23 @@ def inspector_routes(model_name: str, prompts: PromptBuilder, view: EngineView) 
         return FileResponse(PAGE[name], headers=PAGE_HEADERS)
 
     @router.get("/inspect/model")
-    async def model() -> Json:
+    async def describe(service: Served) -> Json:
         return {
-            "name": model_name,
-            "context": prompts.context,
-            "layers": layers,
+            "name": service.name,
+            "context": service.context,
+            "layers": len(service.view.decoder.layers),
             "most_tokens": lens.MOST_TOKENS,
+            "models": [model.name for model in shelf.models],
         }
 
     @router.post("/inspect/tokens")
-    def tokens(body: Text) -> Json:
+    def tokens(body: Text, service: Served) -> Json:
+        tokenizer = service.prompts.tokenizer
         return {"tokens": tokens_json(tokenizer, tokenizer.encode_prompt(body.text))}
 
     @router.post("/inspect/prompt")
-    def prompt(body: ChatPrompt) -> Response:
+    def prompt(body: ChatPrompt, service: Served) -> Response:
+        prompts, tokenizer = service.prompts, service.prompts.tokenizer
         conversation = body.conversation()
         whole, bare = prompts.build(conversation), prompts.build(replace(conversation, tools=()))
         system = message_spans(bare, tokenizer)[0].stop if conversation.messages[0].role == "system" else 0
@@ -95,39 +122,32 @@ def inspector_routes(model_name: str, prompts: PromptBuilder, view: EngineView) 
         )
 
     @router.post("/inspect/neighbours")
-    def neighbours(body: Sum) -> Json:
-        prompts.check_ids(body.plus + body.minus, "plus or minus")
-        with one_at_a_time:
-            cosines = lens.similarities(view.decoder, body.plus, body.minus)
+    async def neighbours(body: Sum, service: Served) -> Json:
+        service.prompts.check_ids(body.plus + body.minus, "plus or minus")
+        cosines = await lens_lane.run(lens.similarities, service.view.decoder, body.plus, body.minus)
         cosines[body.plus + body.minus] = -1
-        best = cosines.topk(NEIGHBOURS)
+        best, tokenizer = cosines.topk(NEIGHBOURS), service.prompts.tokenizer
         return {"tokens": tokens_json(tokenizer, best.indices.tolist()), "cosines": best.values.tolist()}
 
     @router.post("/inspect/next")
-    def next_token(body: Tokens, key: Key) -> Response:
-        """Every logit is sent, in order, so that the page can reshape the whole distribution."""
-        logits = look(key, body.tokens).logits
-        ranked, guesses = logits[-1].sort(descending=True), logits.softmax(dim=1).max(dim=1)
-        return json_response(
-            {
-                "logits": (ranked.values - ranked.values[0]).double().round(decimals=4).tolist(),
-                "candidates": tokens_json(tokenizer, ranked.indices[:NAMED_CANDIDATES].tolist()),
-                "layer_guesses": tokens_json(tokenizer, guesses.indices.tolist()),
-                "layer_chances": guesses.values.tolist(),
-            }
-        )
+    async def next_token(body: Tokens, key: Key, model: Named, service: Served) -> Response:
+        seen = await lens_lane.run(look, model, service, key, body.tokens)
+        return await lens_lane.run(next_tokens, seen, service.prompts.tokenizer)
 
     @router.post("/inspect/attention")
-    def attention(body: Tokens, key: Key) -> Response:
-        if body.layer >= layers:
+    async def attention(body: Tokens, key: Key, model: Named, service: Served) -> Response:
+        if body.layer >= (layers := len(service.view.decoder.layers)):
             raise RequestError(f"layer must be under {layers}.", "layer")
-        return json_response(
-            {"heads": look(key, body.tokens).attention[body.layer].double().round(decimals=4).tolist()}
-        )
+        seen = await lens_lane.run(look, model, service, key, body.tokens)
+        return await lens_lane.run(heads_of, seen, body.layer)
 
     @router.get("/inspect/pool")
-    def pool(key: Key, cache_salt: str = "") -> Json:
-        picture = view.picture(scope_of(key, cache_salt))
+    async def pool(key: Key, model: Named, cache_salt: str = "") -> Json:
+        """The page asks for this all the time. So it neither loads a model nor keeps one loaded."""
+        picture = ScopePicture("", [])
+        if service := shelf.loaded.get(model):
+            with suppress(GenerationError):  # it has been unloaded since
+                picture = await pool_lane.run(service.view.picture, scope_of(key, cache_salt))
         numbers: dict[int, int] = {}  # for the requests, afresh: gaps in their ids would count other scopes'
         batches: list[list[Json]] = []
         for step in picture.recent_steps:

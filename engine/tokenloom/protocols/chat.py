@@ -11,13 +11,14 @@ from tokenloom.limits import TOOLS, TOP_LOGPROBS
 from tokenloom.protocols.chat_calls import FunctionCall, ToolCalls
 from tokenloom.protocols.choices import DONE, CompletionAdapter, CompletionFields, scored
 from tokenloom.protocols.custom_tools import read_custom_tool
-from tokenloom.protocols.fields import ChatFields, read_rules, read_tool, with_verbosity
+from tokenloom.protocols.fields import ChatFields, with_verbosity
 from tokenloom.protocols.wire import Json, Many, error_body, sse
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation, Rules, Tool
 from tokenloom.text.prompt.members import member
 from tokenloom.text.prompt.messages import read_messages
 from tokenloom.text.prompt.parts import read_text
+from tokenloom.text.prompt.tools import read_rules, read_tool
 from tokenloom.text.reply.events import Choice, Delta, Finish, Token
 
 TOOL_TYPES = {"function": read_tool, "custom": read_custom_tool}

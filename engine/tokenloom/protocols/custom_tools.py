@@ -4,10 +4,10 @@ import json
 import re
 
 from tokenloom.errors import RequestError
-from tokenloom.protocols.fields import read_tool
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Tool
 from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.tools import read_tool
 
 OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Whole characters of a JSON string. The first half of a surrogate pair waits for whatever follows it.

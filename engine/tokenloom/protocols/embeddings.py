@@ -3,11 +3,14 @@
 import base64
 from typing import Any, Literal
 
+import numpy as np
 from fastapi import APIRouter, Response
+from numpy.typing import NDArray
 
 from tokenloom.errors import RequestError
+from tokenloom.protocols.lane import Lane
 from tokenloom.protocols.wire import Body, Texts, json_response
-from tokenloom.service.service import Service
+from tokenloom.service.embedder import Embedder, passes
 
 MOST_INPUTS = 2048
 
@@ -18,19 +21,23 @@ class EmbeddingsRequest(Body):
     dimensions: int | None = None
 
 
-def embedding_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+def embedding_routes(embedder: Embedder | None) -> APIRouter:
+    router, lane = APIRouter(), Lane()
 
     @router.post("/v1/embeddings")
-    def embed(body: EmbeddingsRequest) -> Response:
-        return embeddings(service, body)
+    async def embed(body: EmbeddingsRequest) -> Response:
+        if not embedder:
+            raise RequestError(
+                "This server has no embedding model. Start it with --embedding-model.", "model"
+            )
+        texts = await lane.run(read_texts, embedder, body)
+        vectors = [vector for batch in passes(texts) for vector in await lane.run(embedder.embed, batch)]
+        return await lane.run(answer, embedder.name, body, vectors, sum(map(len, texts)))
 
     return router
 
 
-def embeddings(service: Service, body: EmbeddingsRequest) -> Response:
-    if not (embedder := service.embedder):
-        raise RequestError("This server has no embedding model. Start it with --embedding-model.", "model")
+def read_texts(embedder: Embedder, body: EmbeddingsRequest) -> list[list[int]]:
     if body.dimensions not in (None, width := embedder.spec.hidden_size):
         raise RequestError(
             f"This model's vectors have {width} dimensions. Leave dimensions out.", "dimensions"
@@ -41,8 +48,10 @@ def embeddings(service: Service, body: EmbeddingsRequest) -> Response:
     given: Any = body.input if several else [body.input]
     if len(given) > MOST_INPUTS:
         raise RequestError(f"input has over {MOST_INPUTS} items. Send them in several requests.", "input")
-    texts = [embedder.tokens(each, f"input[{at}]" if several else "input") for at, each in enumerate(given)]
-    vectors = service.embed(texts)
+    return [embedder.tokens(each, f"input[{at}]" if several else "input") for at, each in enumerate(given)]
+
+
+def answer(name: str, body: EmbeddingsRequest, vectors: list[NDArray[np.float32]], tokens: int) -> Response:
     packed = body.encoding_format == "base64"
     data = [
         {
@@ -54,5 +63,5 @@ def embeddings(service: Service, body: EmbeddingsRequest) -> Response:
         }
         for at, vector in enumerate(vectors)
     ]
-    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, texts)))
-    return json_response({"object": "list", "data": data, "model": embedder.name, "usage": usage})
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], tokens)
+    return json_response({"object": "list", "data": data, "model": name, "usage": usage})

@@ -1,7 +1,7 @@
 """Reads the fields that the protocols have in common: sampling, tools, and the answer's form."""
 
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field
 
@@ -10,8 +10,7 @@ from tokenloom.errors import RequestError
 from tokenloom.params import SamplingParams
 from tokenloom.protocols.thinking import ThinkingFields
 from tokenloom.protocols.wire import Body, Json, Many
-from tokenloom.text.conversation import Message, Output, Rules, Tool, system_count
-from tokenloom.text.dialects import standard
+from tokenloom.text.conversation import Message, Output, Tool, system_count
 from tokenloom.text.prompt.members import member
 from tokenloom.text.schemas import require_small
 
@@ -86,6 +85,12 @@ class SamplingFields(Body):
         caps = (self.max_output_tokens, self.max_completion_tokens, older, self.n_predict)
         return min((cap for cap in caps if cap is not None and cap >= 0), default=None)
 
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """The server's own, for the fields that the request left out. A cap counts by any of its names."""
+        given = self.model_fields_set
+        given = given | {"max_tokens"} if given.intersection(CAP_NAMES) else given
+        return self.model_copy(update={name: value for name, value in defaults.items() if name not in given})
+
     def sampling(self, **more: Any) -> SamplingParams:
         """A cap of 0 is for the caller to pass on, as `JobSpec.prompt_only`."""
         fields = {name: getattr(self, name) for name in SamplingFields.model_fields if name not in CAP_NAMES}
@@ -114,40 +119,6 @@ def with_verbosity(messages: tuple[Message, ...], verbosity: str, field: str) ->
         raise RequestError(f"{field} must be low, medium or high.", field)
     place = system_count(messages)
     return (*messages[:place], Message("system", VERBOSITY[verbosity]), *messages[place:])
-
-
-def read_tool(tool: Json, field: str, schema_key: str = "parameters") -> Tool:
-    name, schema = member(tool, "name", str, field), member(tool, schema_key, dict, field, {})
-    if not name:
-        raise RequestError(f"{field}.name is empty. Give the tool a name.", f"{field}.name")
-    field, description = f"{field}.{schema_key}", member(tool, "description", str, field, "")
-    require_small(schema, field)
-    if standard(schema).get("type", "object") != "object":
-        raise RequestError(f"{field} must be a schema of type object.", field)
-    return Tool(
-        name, description, schema or {"type": "object", "properties": {}}, tool.get("strict") is True, field
-    )
-
-
-def read_rules(choice: str | Json, **more: Any) -> Rules:
-    """`tool_choice` in any protocol's spelling."""
-
-    def name_of(tool: object) -> str:
-        inner = member(tool, "function", dict, "tool_choice", member(tool, "custom", dict, "tool_choice", {}))
-        return member(inner or tool, "name", str, "tool_choice")
-
-    kind, only = choice if isinstance(choice, str) else member(choice, "type", str, "tool_choice"), None
-    if isinstance(choice, dict) and kind in ("function", "custom", "tool"):
-        return replace(Rules("required", (name_of(choice),), **more), parallel=False)
-    if isinstance(choice, dict) and kind == "allowed_tools":
-        allowed = member(choice, kind, dict, "tool_choice", choice)
-        only = tuple(map(name_of, member(allowed, "tools", list, "tool_choice")))
-        kind = member(allowed, "mode", str, "tool_choice", "auto")
-    if kind in ("auto", "none"):
-        return Rules("auto" if kind == "auto" else "none", only, **more)
-    if kind in ("required", "any"):
-        return Rules("required", only, **more)
-    raise RequestError("tool_choice must be auto, none, required or one of the tools.", "tool_choice")
 
 
 def read_output(form: Json, field: str, strict: bool = False) -> Output | None:

@@ -7,8 +7,8 @@ from tokenloom.errors import RequestError
 from tokenloom.limits import PROMPT_CHARACTERS, require_short
 from tokenloom.protocols.anthropic import MessagesPrompt
 from tokenloom.protocols.chat import ChatPrompt
+from tokenloom.protocols.served import Served
 from tokenloom.protocols.wire import Body, Json, Many, json_response
-from tokenloom.text.prompt.builder import PromptBuilder
 
 
 class TokenizeRequest(ChatPrompt):
@@ -20,11 +20,12 @@ class DetokenizeRequest(Body):
     tokens: Many[int] = Field(max_length=PROMPT_CHARACTERS)
 
 
-def token_routes(prompts: PromptBuilder) -> APIRouter:
-    router, tokenizer = APIRouter(), prompts.tokenizer
+def token_routes() -> APIRouter:
+    router = APIRouter()
 
     @router.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
+    def tokenize(body: TokenizeRequest, service: Served) -> Response:
+        prompts, tokenizer = service.prompts, service.prompts.tokenizer
         if body.prompt is not None:
             require_short(len(body.prompt), prompts.context, "prompt")
             tokens = (tokenizer.encode_prompt if body.add_special_tokens else tokenizer.encode)(body.prompt)
@@ -35,12 +36,13 @@ def token_routes(prompts: PromptBuilder) -> APIRouter:
         return json_response({"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens})
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeRequest) -> Json:
-        prompts.check_ids(body.tokens, "tokens")
-        return {"prompt": tokenizer.decode(body.tokens)}
+    def detokenize(body: DetokenizeRequest, service: Served) -> Json:
+        service.prompts.check_ids(body.tokens, "tokens")
+        return {"prompt": service.prompts.tokenizer.decode(body.tokens)}
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
+    async def tokenizer_info(service: Served) -> Json:
+        prompts = service.prompts
         return {
             **prompts.renderer.special_tokens,
             "chat_template": prompts.renderer.source,
@@ -48,7 +50,7 @@ def token_routes(prompts: PromptBuilder) -> APIRouter:
         }
 
     @router.post("/v1/messages/count_tokens")
-    def count_tokens(body: MessagesPrompt) -> Json:
-        return {"input_tokens": len(prompts.build(body.conversation()).tokens)}
+    def count_tokens(body: MessagesPrompt, service: Served) -> Json:
+        return {"input_tokens": len(service.prompts.build(body.conversation()).tokens)}
 
     return router

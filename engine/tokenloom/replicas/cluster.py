@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.errors import LoadError
-from tokenloom.options import Options
+from tokenloom.options import Listed
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 HEALTH_SECONDS = 2
@@ -18,7 +18,7 @@ TURNED_OFF = ("RAY_USAGE_STATS_ENABLED", "RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX", "
 
 @contextmanager
 def start_replicas(
-    model: str, options: Options, embedding_model: str | None, count: int, address: str | None
+    listed: list[Listed], embedding_model: str | None, count: int, address: str | None
 ) -> Iterator[tuple[Any, dict[str, str]]]:
     """The app that stands before them, and a description."""
     # Ray reads these as it is imported. Without the second it turns 127.0.0.1 into the LAN's address.
@@ -48,13 +48,14 @@ def start_replicas(
                 f"Ray can't be {'reached' if address else 'started'} ({error}). Check --ray-address."
             ) from error
         stack.callback(ray.shutdown)
-        resources = ray.cluster_resources()
+        resources, options = ray.cluster_resources(), listed[0].options
         gpu = options.device == "cuda" or (options.device == "auto" and "GPU" in resources)
         if not gpu:
-            options = replace(
-                options, device="cpu", threads=options.threads or share_of_cores(ray.nodes(), count)
-            )
-        kind, each = ("GPU", 1) if gpu else ("CPU", options.threads or 1)
+            threads = options.threads or share_of_cores(ray.nodes(), count)
+            listed = [
+                one._replace(options=replace(one.options, device="cpu", threads=threads)) for one in listed
+            ]
+        kind, each = ("GPU", 1) if gpu else ("CPU", threads)
         if (there := resources.get(kind, 0)) < count * each:
             raise LoadError(
                 f"{count} replicas need {count * each} {kind}s, and Ray has {there:g}. Ask for fewer."
@@ -74,7 +75,7 @@ def start_replicas(
         serve.start(proxy_location="Disabled", logging_config=quiet)
         stack.callback(serve.delete, name)
         handle = serve.run(
-            deployment.bind(model, options, embedding_model, -(-options.max_queue // count), not address),
+            deployment.bind(listed, embedding_model, -(-options.max_queue // count), not address),
             name=name,
             route_prefix=None,
             logging_config=quiet,

@@ -1,6 +1,7 @@
-"""One engine and its whole app, as a Ray Serve replica. ASGI's own messages cross the hop."""
+"""The models and their whole app, as a Ray Serve replica. ASGI's own messages cross the hop."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,11 @@ from ray.serve._private import replica as serve_replica
 from starlette.types import Message, Scope
 
 from tokenloom.errors import GenerationError, LoadError
-from tokenloom.options import Options
+from tokenloom.options import Listed
 from tokenloom.server.app import create_app
-from tokenloom.server.process import favour_the_engine, log_to_stderr
-from tokenloom.service.service import Service
+from tokenloom.server.log import PatientStream, log_to_stderr
+from tokenloom.server.process import favour_the_engine
+from tokenloom.service.stocking import stock_shelf
 
 
 def keep_to_loopback() -> None:
@@ -23,26 +25,26 @@ def keep_to_loopback() -> None:
 
 
 class Replica:
-    def __init__(
-        self, model: str, options: Options, embedding_model: str | None, share: int, local: bool
-    ) -> None:
+    def __init__(self, listed: list[Listed], embedding_model: str | None, share: int, local: bool) -> None:
+        sys.stderr = PatientStream()
         log_to_stderr()
         if local:
             keep_to_loopback()
         self._room = share  # for more requests
         self._rank, self._refusal = serve.get_replica_context().rank.rank, None
-        if options.cache_dir:
-            options = replace(options, cache_dir=str(Path(options.cache_dir, f"replica-{self._rank}")))
+        if folder := listed[0].options.cache_dir:
+            own = str(Path(folder, f"replica-{self._rank}"))
+            listed = [each._replace(options=replace(each.options, cache_dir=own)) for each in listed]
         try:
-            self._service = Service(model, options, embedding_model)
+            self._shelf = stock_shelf(listed, embedding_model)
         except LoadError as error:  # kept, so that it reaches the user as itself and not in Ray's traceback
             self._refusal = str(error)
             return
-        self._app = create_app(self._service)
+        self._app = create_app(self._shelf)
         favour_the_engine()
 
     async def describe(self) -> dict[str, str] | str:
-        return self._refusal or self._service.description
+        return self._refusal or self._shelf.describe()
 
     async def stream(self, scope: Scope, body: bytes, insist: bool) -> AsyncIterator[Message]:
         """A full replica says nothing. Cancelling this is the client's hanging up."""
@@ -66,9 +68,9 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if self._refusal is None and self._service.view.failure:
-            raise GenerationError(self._service.view.failure)
+        if self._refusal is None and self._shelf.failure:
+            raise GenerationError(self._shelf.failure)
 
     def __del__(self) -> None:
         if self._refusal is None:
-            self._service.close()
+            self._shelf.close()

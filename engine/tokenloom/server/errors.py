@@ -63,6 +63,14 @@ def explain(problems: Sequence[Any]) -> RequestError:
     )
 
 
+def unreadable(cause: BaseException) -> RequestError:
+    """For a body that failed before it could be judged as JSON."""
+    if isinstance(cause, UnicodeDecodeError):
+        byte = f"byte {cause.start:,} is 0x{cause.object[cause.start]:02x}"
+        return RequestError(f"The body is not valid UTF-8: {byte}. Encode it as UTF-8.")
+    return RequestError(f"The body can't be read as JSON: {str(cause).partition(';')[0]}. Mend it.")
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> Response:
@@ -78,6 +86,8 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 400 and error.__cause__:
+            return await refused(request, unreadable(error.__cause__))
         message = f"{error.detail}: {request.method} {request.url.path}."
         if error.status_code == 404:
             message += " The base URL for OpenAI clients ends in /v1, and /openapi.json lists the routes."

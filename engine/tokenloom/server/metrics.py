@@ -8,15 +8,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenloom.cache.misses import Reason
-from tokenloom.core.view import EngineView
+from tokenloom.core.view import Counts
+from tokenloom.service.shelf import Shelf
 from tokenloom.text.reply.events import Delta
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
-    def __init__(self, view: EngineView) -> None:
-        self._view, self.registry = view, CollectorRegistry()
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self.registry = shelf, CollectorRegistry()
         self._prompt = self._cached = self._generated = 0
         own: dict = {"namespace": "tokenloom", "registry": self.registry}
         self._ended = Counter("requests", "Choices that have ended.", ["finish_reason"], **own)
@@ -48,11 +49,16 @@ class Metrics:
                     self._misses.labels(cache.miss_reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        now, acceptance = self._view.counts(), self._view.acceptance()
+        loaded, totals = self._shelf.loaded, self._shelf.totals()
+        now = sum((service.view.counts() for service in loaded.values()), Counts())
+        in_memory = GaugeMetricFamily("tokenloom_model_loaded", "1 if it is in memory.", labels=["model"])
+        for model in self._shelf.models:
+            in_memory.add_metric([model.name], model in loaded)
+        yield in_memory
         for name, text, value in (
             ("requests_waiting", "Choices in the queue.", now.waiting),
             ("requests_running", "Choices in the batch.", now.running),
-            ("kv_cache_usage_ratio", "Blocks in use, of all.", now.blocks_in_use / now.blocks),
+            ("kv_cache_usage_ratio", "Blocks in use, of all.", now.blocks_in_use / max(now.blocks, 1)),
             (
                 "prefix_cache_hit_ratio",
                 "Prompt tokens found, since the start.",
@@ -64,7 +70,7 @@ class Metrics:
             ("prompt_tokens", "Cached or computed.", self._prompt),
             ("cached_tokens", "Prompt tokens found in the cache.", self._cached),
             ("generated_tokens", "Tokens of replies.", self._generated),
-            ("preemptions", "Sequences that gave up their blocks.", now.preemptions),
+            ("preemptions", "Sequences that gave up their blocks.", totals.preemptions),
         ):
             yield CounterMetricFamily(f"tokenloom_{name}", text, value)
         blocks = GaugeMetricFamily("tokenloom_kv_blocks", "Blocks of the pool.", labels=["state"])
@@ -79,6 +85,6 @@ class Metrics:
             guesses = CounterMetricFamily(
                 f"tokenloom_speculation_{name}_tokens", f"Guesses {name}.", labels=["drafter"]
             )
-            for drafter, counts in acceptance.items():
+            for drafter, counts in totals.acceptance.items():
                 guesses.add_metric([drafter], sum(getattr(counts, name)))
             yield guesses

@@ -1,8 +1,9 @@
-"""The life of a serving process: its socket, its log, signals, and what it does when its engine fails."""
+"""The life of a serving process: its open files, signals, and what it does when an engine fails."""
 
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -18,16 +19,19 @@ from starlette.types import ASGIApp
 KEEP_ALIVE_SECONDS = 120
 FAILING_SECONDS = 2  # for errors to be sent, and for /health to be seen failing
 SWITCH_SECONDS = 0.0005
+MOST_FILES = 65_536
 
 log = logging.getLogger(__name__)
 
 
-def log_to_stderr() -> None:
-    handler, ours = logging.StreamHandler(sys.__stderr__), logging.getLogger("tokenloom")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    ours.addHandler(handler)
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
+def room_for_requests() -> int:
+    """Each connection is an open file. This lifts the limit on those as far as a process may by itself."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, MOST_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted, hard))
+    # The other half is for idle connections, for those being refused, and for the server's own files.
+    return soft // 2 if soft >= 0 else sys.maxsize
 
 
 def favour_the_engine() -> None:
@@ -52,7 +56,7 @@ class Server(uvicorn.Server):
         if self.should_exit:
             os._exit(128 + sig)
         self.should_exit = True
-        os.write(sys.stderr.fileno(), b"Finishing the requests in flight. Signal again to stop at once.\n")
+        sys.stderr.write("Finishing the requests in flight. Signal again to stop at once.\n")
 
     def _exit_on_failure(self) -> None:
         while not (failure := self._failure()):

@@ -16,7 +16,7 @@ from tokenloom.text.tokenizer import well_formed
 from tokenloom_weights.bert import open_encoder
 from tokenloom_weights.spec import CheckpointError
 
-PASS_TOKENS = 512  # a pass runs between two of the engine's steps, so it is kept short
+PASS_TOKENS = 512  # requests take turns, a pass at a time, so it is kept short
 CHARACTERS_A_TOKEN = 100  # the longest word that WordPiece reads
 POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),

@@ -4,12 +4,7 @@ Only the engine's thread holds the engine. So when that is closed the model's me
 whoever still has a job, a stream or a traceback that leads here.
 """
 
-import logging
 import os
-from functools import partial
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
@@ -17,48 +12,33 @@ from tokenloom.core.build import build_engine
 from tokenloom.core.engine import Engine
 from tokenloom.core.thread import EngineThread
 from tokenloom.core.view import EngineView
-from tokenloom.devices.choice import DTYPES, choose_device, choose_dtype, describe_device, open_kernels
+from tokenloom.devices.choice import DTYPES, describe_device
 from tokenloom.devices.memory import return_freed_memory
-from tokenloom.errors import LoadError
 from tokenloom.model.quantisation import rounds_anything
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
-from tokenloom.service.embedder import Embedder, passes
 from tokenloom.service.jobs import JobBuilder
+from tokenloom.service.sources import Sources, as_load_errors, open_sources
 from tokenloom.text.prompt.builder import PromptBuilder
 from tokenloom.text.prompt.renderer import ChatRenderer
-from tokenloom.text.tokenizer import Tokenizer, check_same_tokens
-from tokenloom_kernels.operands import BLOCK_SIZE, DeviceError
-from tokenloom_weights.checkpoint import Checkpoint, open_checkpoint
-from tokenloom_weights.spec import CheckpointError
-
-log = logging.getLogger(__name__)
+from tokenloom.text.tokenizer import Tokenizer
+from tokenloom_kernels.operands import BLOCK_SIZE
+from tokenloom_weights.checkpoint import Checkpoint
 
 
 class Service:
     def __init__(
-        self, model: str | os.PathLike[str], options: Options, embedding_model: str | None = None
+        self, model: str | os.PathLike[str] | Sources, options: Options, memory: int | None = None
     ) -> None:
-        self.embedder = Embedder(embedding_model, options) if embedding_model else None
-        try:
-            device = choose_device(options)
-            checkpoint = open_checkpoint(model)
-            asked_to_round = checkpoint.block_types and options.quantize != "none"
-            if asked_to_round and not rounds_anything(checkpoint, options.quantize):
-                log.warning(
-                    "WARNING: %s is rounded already, and --quantize won't round it again.", checkpoint.name
-                )
-            tokenizer = Tokenizer(checkpoint.tokenizer_json)
-            renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
-            draft = open_checkpoint(options.draft) if options.draft and options.guesses != 0 else None
-            if draft:
-                check_same_tokens(checkpoint.tokenizer_json, draft.tokenizer_json)
-            kernels = open_kernels(options, device, choose_dtype(options, device, checkpoint.dtype))
-            engine = build_engine(checkpoint, kernels, options, draft)
-        except (CheckpointError, DeviceError) as error:
-            raise LoadError(str(error)) from error
+        """It is sized to `memory` bytes, or else to what is free."""
+        sources = model if isinstance(model, Sources) else open_sources(model, options)
+        checkpoint, draft = sources.target, sources.draft
+        tokenizer = Tokenizer(checkpoint.tokenizer_json)
+        renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+        with as_load_errors():
+            engine = build_engine(checkpoint, sources.open_kernels(options), options, draft, memory)
         self.name, self.context = checkpoint.name, engine.runner.context
-        self.description = describe(engine, options, checkpoint, draft, self.embedder)
+        self.description = describe(engine, options, checkpoint, draft)
         self._history = History(options.cache_ttl) if options.prefix_cache else None
         self._thread = EngineThread(engine, options.step_timeout, options.max_queue)
 
@@ -74,12 +54,6 @@ class Service:
         )
         self.view = EngineView(self._thread)
 
-    def embed(self, texts: list[list[int]]) -> list[NDArray[np.float32]]:
-        """Each pass runs between two of the engine's steps, so that the two never compete for the cores."""
-        assert self.embedder
-        calls = (partial(self.embedder.embed, batch) for batch in passes(texts))
-        return [vector for call in calls for vector in self._thread.call(call)]
-
     def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
         """Erases one scope, and says how many blocks it had in memory and on disk."""
         scope = scope_of(api_key, cache_salt)
@@ -89,8 +63,6 @@ class Service:
 
     def close(self) -> None:
         self._thread.close()
-        if self.embedder:
-            self.embedder.close()
         return_freed_memory()
 
 
@@ -105,7 +77,7 @@ def end_tokens_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int
 
 
 def describe(
-    engine: Engine, options: Options, target: Checkpoint, draft: Checkpoint | None, embedder: Embedder | None
+    engine: Engine, options: Options, target: Checkpoint, draft: Checkpoint | None
 ) -> dict[str, str]:
     """The table that `tokenloom serve` starts with."""
     kernels, disk = engine.runner.kernels, engine.scheduler.cache.disk
@@ -124,8 +96,6 @@ def describe(
     }
     if disk:
         table["disk cache"] = str(disk.folder)
-    if embedder:
-        table["embeddings"] = embedder.name
     return table
 
 

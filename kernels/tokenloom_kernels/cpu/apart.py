@@ -11,7 +11,8 @@ from pathlib import Path
 
 from numba import cfunc
 
+from tokenloom_kernels.cpu.compiling import KEEP
 from tokenloom_kernels.cpu.program import APART_SIGNATURE, sources_digest
 
-compile_apart = cfunc(APART_SIGNATURE, cache=True, error_model="numpy")
+compile_apart = cfunc(APART_SIGNATURE, cache=KEEP, error_model="numpy")
 SOURCES = sources_digest(*Path(__file__).parent.glob("blocks/*.py"))

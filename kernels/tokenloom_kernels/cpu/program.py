@@ -2,7 +2,8 @@
 
 Each operation is cut into tasks, and all tasks are numbered in one series. A thread claims the next
 number, waits until every task of the earlier operations is done, and runs its own. Threads wait for
-tasks and never for each other, so a thread that is late or absent holds nobody up.
+tasks and never for each other, so a thread that is late or asleep holds nobody up. One that loses its core
+in the middle of a task does, and `crowding.py` deals with that.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from tokenloom_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replace, pause, yield_core
 from tokenloom_kernels.cpu.attention import Attention, attention, attention_tasks
+from tokenloom_kernels.cpu.compiling import KEEP
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import decode, encode
 from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
@@ -64,6 +66,7 @@ WORDS = ARGUMENTS + 32
 
 # The words that the threads share, each on a cache line of its own. The counters only ever rise.
 CLAIMED, DONE, POSTED, TABLE = range(0, 64, 16)
+WORKING = TABLE + 1  # how many threads are wanted. A helper of that rank or above goes to sleep
 BOARD_WORDS = 64
 
 TASK_ROWS = 4  # for operations that go a row at a time
@@ -206,13 +209,18 @@ def take_tasks(board: Pointer, scratch: Pointer, dtype_tag: Any) -> None:
 
 
 def compile_work(sources: str) -> Callable[..., None]:
-    @njit(nogil=True, cache=True, error_model="numpy")
+    @njit(nogil=True, cache=KEEP, error_model="numpy")
     def work(board_at: int, scratch_at: int, dtype_tag: Any, table_at: int, length: int) -> None:
-        """With a table, posts it and returns when it has run. Without, helps until work stops coming."""
+        """With a table, posts it and returns when it has run.
+
+        Without, it helps until work stops coming or it isn't wanted, and `length` is the helper's rank.
+        """
         _ = sources  # Numba keys its cache on a closure, but on no other file than this one
         board, scratch = pointer(board_at, np.int64(0)), pointer(scratch_at, np.float32(0))
         if not table_at:
             while wait_for(board + POSTED, atomic_read(board + CLAIMED) + 1, np.int64(LINGER)):
+                if length >= atomic_read(board + WORKING):
+                    return
                 take_tasks(board, scratch, dtype_tag)
             return
         end = board[POSTED]

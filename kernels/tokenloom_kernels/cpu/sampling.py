@@ -15,6 +15,7 @@ from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_kernels.cpu.compiling import KEEP
 from tokenloom_kernels.cpu.memory import kernel, pointer
 from tokenloom_kernels.cpu.program import sources_digest
 from tokenloom_kernels.cpu.vector import LANES, exp, if_less, load, max_lane, maximum, splat, sum_lanes
@@ -59,7 +60,7 @@ def compile_sampling(sources: str) -> Callable[..., NDArray[np.int32]]:
     settings, edits = f"Tuple(({floats}, {ints}, {floats}, {floats}))", f"Tuple(({ints}, {floats}, {floats}))"
     signature = f"(int64, int64, int64, {settings}, int32[:, ::1], {ints}, {edits}, {ints}, {ints})"
 
-    @njit(signature, nogil=True, cache=True, error_model="numpy")
+    @njit(signature, nogil=True, cache=KEEP, error_model="numpy")
     def sample_rows(
         logits_at: int,
         stride: int,

@@ -27,4 +27,10 @@ document.getElementById("theme").onclick = () => {
 };
 addEventListener("hashchange", () => show().catch(report));
 show().catch(report);
-document.getElementById("model").textContent = (await model).name;
+
+const { name, models } = await model;
+const chooser = document.createElement("select");
+chooser.ariaLabel = "Model";
+chooser.append(...models.map((each) => new Option(each, each, false, each === name)));
+chooser.onchange = () => (location.search = new URLSearchParams({ model: chooser.value }));
+document.getElementById("model").append(models.length > 1 ? chooser : name);

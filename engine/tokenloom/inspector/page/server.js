@@ -1,8 +1,9 @@
 // Calls to the server. If it wants a key, the browser asked for one with the page, and sends it with these.
+// The page's own query goes with each too, since ?model=NAME chooses among several models.
 
 async function send(path, body, more) {
   const request = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  const response = await fetch(path, { ...request, ...more });
+  const response = await fetch(path + location.search, { ...request, ...more });
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }

@@ -10,18 +10,13 @@ from tokenloom.protocols.anthropic.adapter import MessagesAdapter
 from tokenloom.protocols.anthropic.edits import edited
 from tokenloom.protocols.anthropic.history import History
 from tokenloom.protocols.anthropic.toolbox import Toolbox
-from tokenloom.protocols.fields import (
-    COMPLETIONS_ONLY,
-    ChatFields,
-    SamplingFields,
-    read_output,
-    read_rules,
-)
+from tokenloom.protocols.fields import COMPLETIONS_ONLY, ChatFields, SamplingFields, read_output
 from tokenloom.protocols.thinking import EFFORTS, THINKING_TYPES
 from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation
 from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.tools import read_rules
 
 # Each `thinking.display`, and whether the reply shows the reasoning. There are no updates or titles to show.
 DISPLAYS = {"summarized": True, "omitted": False, "updates": False, "titles": False}

@@ -12,10 +12,10 @@ from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.protocols.anthropic.own_tools import OWN_TOOLS
 from tokenloom.protocols.anthropic.screen_tools import OFF_UNLESS_ASKED, TOOLSETS
-from tokenloom.protocols.fields import read_tool
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Tool
 from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.tools import read_tool
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from tokenloom.errors import RequestError
 from tokenloom.protocols.fields import NO_SUMMARIES
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
+from tokenloom.protocols.served import Served
 from tokenloom.protocols.wire import Json, Key, error_body, json_response
-from tokenloom.text.prompt.builder import PromptBuilder
 
 
 def not_found(response_id: str) -> Response:
@@ -32,12 +32,12 @@ def listed(item: Json) -> Json:
     return {"status": "completed"} | item | {"type": "message", "content": content}
 
 
-def response_routes(store: ResponseStore, prompts: PromptBuilder) -> APIRouter:
+def response_routes(store: ResponseStore) -> APIRouter:
     router = APIRouter(prefix="/v1/responses")
 
     @router.post("/input_tokens")
-    def input_tokens(body: ResponsesRequest, key: Key) -> Json:
-        prompt = prompts.build(read_turn(body, key, store, prompts).conversation)
+    def input_tokens(body: ResponsesRequest, key: Key, service: Served) -> Json:
+        prompt = service.prompts.build(read_turn(body, key, store, service.prompts).conversation)
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
     @router.post("/compact")

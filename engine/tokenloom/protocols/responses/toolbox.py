@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from tokenloom import limits
 from tokenloom.errors import RequestError
 from tokenloom.protocols.custom_tools import read_custom_tool
-from tokenloom.protocols.fields import read_rules, read_tool
 from tokenloom.protocols.responses.kinds import KINDS
 from tokenloom.protocols.wire import Json
 from tokenloom.text.conversation import Rules, Tool
 from tokenloom.text.prompt.members import member
+from tokenloom.text.prompt.tools import read_rules, read_tool
 
 NAMED = ("function", "custom")  # the client names these. Any other tool goes by its type
 MAIN_NAMESPACE = "functions"  # the one that a tool is in when none is said

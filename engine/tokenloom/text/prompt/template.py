@@ -24,7 +24,9 @@ def raise_exception(message: str) -> NoReturn:
 
 
 class Template:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], name: str = "The model's chat template"
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -38,7 +40,7 @@ class Template:
             self._template = environment.from_string(source, globals=names | special_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
-                f"The model's chat template has an error on line {error.lineno}: {error.message} "
+                f"{name} has an error on line {error.lineno}: {error.message} "
                 "Mend it, or download the model again."
             ) from error
 

@@ -105,6 +105,11 @@ class Reply:
         """The first choice's."""
         return self.choices[0].text
 
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The first choice's."""
+        return self.choices[0].tool_calls
+
 
 def raise_if_failed(delta: Delta) -> None:
     if delta.finish and delta.finish.outcome.error:

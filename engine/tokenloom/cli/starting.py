@@ -1,0 +1,52 @@
+"""What a command does while it imports the engine and loads a model: it shows how far that has got."""
+
+import gc
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenloom.options import Options
+from tokenloom_kernels.progress import log
+
+LINE_SECONDS = 5  # between two lines about one stage, where they go to a file
+ERASE_LINE = "\r\x1b[K"
+
+
+class ProgressLine(logging.Handler):
+    """On a terminal, one line is written over and over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._began, self._last_lines = time.monotonic(), dict[str, float]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        now = time.monotonic()
+        text = f"{record.getMessage()} ({now - self._began:.0f} s)"
+        if sys.stderr.isatty():
+            print(ERASE_LINE + text, end="\r", file=sys.stderr, flush=True)
+        elif now - self._last_lines.get(record.msg, -LINE_SECONDS) >= LINE_SECONDS:
+            self._last_lines[record.msg] = now
+            print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def starting(options: Options) -> Iterator[None]:
+    # PyTorch reads these as it is imported. Its idle threads would otherwise spin on the kernels' cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if options.threads:
+        os.environ.setdefault("OMP_NUM_THREADS", str(options.threads))
+    gc.disable()  # a start makes half a million objects that all live on, and the collector would walk them
+    log.addHandler(line := ProgressLine())
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        gc.freeze()  # nor need it walk them later, between two tokens
+        gc.enable()
+        log.removeHandler(line)
+        log.setLevel(logging.NOTSET)
+        if sys.stderr.isatty():
+            print(ERASE_LINE, end="", file=sys.stderr, flush=True)
