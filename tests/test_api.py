@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 
 from driving import assert_no_block_leaked, engine_of
@@ -41,6 +42,36 @@ def test_a_seed_fixes_each_choice_and_no_seed_does_not(gpt2):
     assert first == again
     assert single == first[:1]
     assert len({*first, *texts(seed=-1), *texts(), *texts()}) == 6
+
+
+def test_a_list_of_prompts_gives_the_replies_that_each_gets_alone_even_past_the_queue(tiny):
+    prompts = ["a", "The cat", [5, 6, 7], "b", (8,), "c", "d"]
+    with LLM(tiny("llama"), max_queue=4) as llm:
+        for ask, asked in ((llm.generate, prompts), (llm.chat, [user("a"), user("b"), user("c")])):
+            assert [each.choices for each in ask(asked, GREEDY)] == [
+                ask(each, GREEDY).choices for each in asked
+            ]
+        with pytest.raises(RequestError, match="text or a list of token ids, not None"):
+            llm.generate(["a", None])
+        with pytest.raises(RequestError, match="one prompt"):
+            llm.stream(["a", "b"])
+
+
+def test_tools_and_a_schema_hold_the_reply(gpt2):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+    params, tool = SamplingParams(max_tokens=60, seed=0), {"name": "weather", "parameters": schema}
+    for reply in (
+        gpt2.chat(user("Where?"), params, schema=schema),
+        *gpt2.generate(["a", "b"], params, schema=schema),
+    ):
+        jsonschema.validate(json.loads(reply.text), schema)
+    for spelling in (tool, {"type": "function", "function": tool}):
+        choice = {"type": "function", "function": {"name": "weather"}}
+        (call,) = gpt2.chat(user("Is it wet?"), params, tools=[spelling], tool_choice=choice).tool_calls
+        assert call.name == "weather"
+        jsonschema.validate(json.loads(call.arguments), schema)
+    with pytest.raises(RequestError, match=r"tools\[0\]"):
+        gpt2.chat(user("Hi"), tools=[len])
 
 
 def test_a_reply_ends_where_the_context_does(tiny):

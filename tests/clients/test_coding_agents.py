@@ -1,4 +1,4 @@
-"""Real coding agents, set up as docs/clients.md says, each call a tool through the server.
+"""Real coding agents, set up by `tokenloom connect`, each call a tool through the server.
 
 They run what a model tells them to, and they call their makers' hosts. So `make test-agents` puts them and
 the server in a network namespace with only loopback, and each gets an empty environment, a scratch home and
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -23,6 +23,7 @@ import pytest
 from scripted import TEMPLATES, Script
 from serving import serve_here
 from tiny_models import save_tiny
+from tokenloom.cli.agent_settings import AGENTS, KEY_VARIABLE, Served
 from tokenloom.options import Options
 from tokenloom.service.service import Service
 
@@ -31,6 +32,7 @@ pytestmark = [pytest.mark.agents, pytest.mark.slow]
 HERE = Path(__file__).parent
 PROGRAMS = HERE.parents[1] / "build/agents/node_modules/.bin"
 CONTEXT = 131_072  # the tiny model's tokens are about a character each
+MODEL, KEY = "owner/name:Q4_K_M", "open-sesame"
 TASK, SECRET, ANSWER = "When is high tide?", "nineteen past four", "After lunch."
 
 
@@ -40,54 +42,44 @@ class Agent:
     files: dict  # by their paths in its home
     tool: str  # as the model knows it
     arguments: dict
-    environment: dict = field(default_factory=dict)
+
+
+def printed(agent, url):
+    """The file and the text that `tokenloom connect` gives."""
+    return AGENTS[agent](Served(url, {MODEL: CONTEXT}, needs_key=True))[:2]
 
 
 def codex(url, notes):
-    config = f"""
-        model = "any"
-        model_provider = "tokenloom"
-        model_context_window = {CONTEXT}
-        [model_providers.tokenloom]
-        name = "tokenloom"
-        base_url = "{url}"
-        wire_api = "responses"
+    file, config = printed("codex", url)
+    config += f"""
         [mcp_servers.almanac]
         command = "{sys.executable}"
         args = ["{HERE / "mcp_server.py"}"]
         required = true
     """
     command = ["codex", "exec", "--sandbox", "read-only", "--skip-git-repo-check", TASK]
-    return Agent(command, {".codex/config.toml": config}, "mcp__almanac__tide", {"harbour": "Hammerfest"})
+    return Agent(command, {file: config}, "mcp__almanac__tide", {"harbour": "Hammerfest"})
 
 
 def opencode(url, notes):
-    models = {"any": {"limit": {"context": CONTEXT, "output": 2048}}}
-    provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": url}, "models": models}
-    config = {"model": "tokenloom/any", "provider": {"tokenloom": provider}}
-    config["permission"] = {"edit": "deny", "bash": "deny"}  # its plan mode would still run commands
-    files = {".config/opencode/opencode.json": json.dumps(config)}
+    file, text = printed("opencode", url)
+    denied = {"permission": {"edit": "deny", "bash": "deny"}}  # its plan mode would still run commands
     command = ["opencode", "run", "--agent", "plan", TASK]
-    return Agent(command, files, "read", {"filePath": notes, "limit": 200000})
-
-
-def qwen(url, notes):
-    settings = {"security": {"auth": {"selectedType": "openai"}}}
-    settings["model"] = {"generationConfig": {"contextWindowSize": CONTEXT}}
     return Agent(
-        ["qwen", "--approval-mode", "plan", TASK],
-        {".qwen/settings.json": json.dumps(settings)},
-        "read_file",
-        {"file_path": notes, "limit": 200000},
-        {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "unused", "OPENAI_MODEL": "any"},
+        command, {file: json.dumps(json.loads(text) | denied)}, "read", {"filePath": notes, "limit": 200000}
     )
 
 
+def qwen(url, notes):
+    command = ["qwen", "--approval-mode", "plan", TASK]
+    return Agent(command, dict([printed("qwen", url)]), "read_file", {"file_path": notes, "limit": 200000})
+
+
 def pi(url, notes):
-    provider = {"baseUrl": url, "api": "openai-completions", "apiKey": "unused", "models": [{"id": "any"}]}
-    files = {".pi/agent/models.json": json.dumps({"providers": {"local": provider}})}
-    flags = ["--offline", "--provider", "local", "--model", "any", "--no-session", "--tools", "read"]
-    return Agent(["pi", *flags, "-p", TASK], files, "read", {"path": notes, "limit": 200000})
+    flags = ["--offline", "--provider", "tokenloom", "--model", MODEL, "--no-session", "--tools", "read"]
+    return Agent(
+        ["pi", *flags, "-p", TASK], dict([printed("pi", url)]), "read", {"path": notes, "limit": 200000}
+    )
 
 
 @dataclass
@@ -120,6 +112,8 @@ class Proxy(BaseHTTPRequestHandler):
 
     def do_POST(self):
         proxy, turn = self.server, Turn(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        if (self.headers["authorization"], turn.request["model"]) != (f"Bearer {KEY}", MODEL):
+            return self.send_error(401, "The key or the model is not the one in the settings")
         with proxy.lock:  # the model has one script, and an agent may ask for a title as it works
             first = turn.request.get("tools") and not any(each.request.get("tools") for each in proxy.turns)
             proxy.turns.append(turn)
@@ -182,7 +176,7 @@ def run(set_up, server, scratch, cut_off=False):
         if cut_off:  # inside the last value, where closing the brackets would make a call that runs
             proxy.cap = len(server.tokenizer.encode_within(f"<tool_call>\n{proxy.call[:-5]}", frozenset()))
         path = os.pathsep.join([str(PROGRAMS), str(Path(shutil.which("node")).parent), os.defpath])
-        environment = {"HOME": str(home), "PATH": path, **agent.environment}
+        environment = {"HOME": str(home), "PATH": path, KEY_VARIABLE: KEY}
         with open(scratch / "output", "w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             process = subprocess.Popen(

@@ -28,21 +28,19 @@ def seconds_queued(thread_id: int) -> float:
 class Crowding:
     def __init__(self, threads: int) -> None:
         self._threads = self.working = threads
-        self._wait, self._next_trial = FIRST_WAIT, 0.0
+        self._wait, self._next_trial, self._on_trial = FIRST_WAIT, 0.0, False
 
     def observe(self, now: float, seconds: float, queued: float) -> None:
         """In the `seconds` up to now, the working threads have stood in the queue for `queued` in all."""
-        missing = queued / seconds - TOLERATED
-        if missing > 0:
-            if self.working > 1:
-                self.working = max(self.working - math.ceil(missing), 1)
-                self._next_trial = now + max(
-                    self._wait, min(WAIT_FOR_EACH_SECOND * seconds, 4 * LONGEST_WAIT)
-                )
-                self._wait = min(2 * self._wait, LONGEST_WAIT)
-            else:  # even one thread is kept waiting, so a trial would be sure to fail
-                self._next_trial = max(self._next_trial, now + LONGEST_WAIT / 2)
+        missing, was_trial, self._on_trial = queued / seconds - TOLERATED, self._on_trial, False
+        if missing > 0 and self.working == 1:  # a trial would be sure to fail
+            self._next_trial = max(self._next_trial, now + LONGEST_WAIT / 2)
+        elif missing > 0:
+            self.working = max(self.working - math.ceil(missing), 1)
+            cost = min(WAIT_FOR_EACH_SECOND * seconds, 4 * LONGEST_WAIT) if was_trial else 0
+            self._next_trial = now + max(self._wait, cost)
+            self._wait = min(2 * self._wait, LONGEST_WAIT)
         elif self.working == self._threads:
             self._wait = max(self._wait / 2, FIRST_WAIT)
         elif now >= self._next_trial:
-            self.working = min(2 * self.working, self._threads)
+            self.working, self._on_trial = min(2 * self.working, self._threads), True

@@ -1,6 +1,10 @@
+import os
 import threading
 import time
+from contextlib import closing
+from pathlib import Path
 
+import pytest
 import torch
 
 from serving import eventually, together
@@ -32,3 +36,24 @@ def test_helpers_sleep_when_idle_and_end_when_closed():
         eventually(asleep, 20)
     kernels.close()
     assert not any(helper.is_alive() for helper in helpers)
+
+
+@pytest.mark.skipif(
+    not Path("/proc/self/schedstat").exists(), reason="only Linux says how long a thread waits"
+)
+def test_threads_that_share_one_core_are_put_to_sleep():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # for this thread, and for those that it starts
+    try:
+        with closing(CpuKernels(torch.bfloat16, 4)) as kernels:
+            x, matrix = torch.randn(96, 1024), kernels.pack(torch.randn(4096, 1024))
+            wanted = kernels.linear(x, matrix)
+            eventually(
+                lambda: (
+                    all(torch.equal(kernels.linear(x, matrix), wanted) for _ in range(30))
+                    and kernels._team.crowding.working == 1
+                ),
+                30,
+            )
+    finally:
+        os.sched_setaffinity(0, cores)

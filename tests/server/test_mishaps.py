@@ -1,0 +1,156 @@
+"""What a server that runs all day meets: odd bodies, floods, a log that nobody reads, a read-only disk."""
+
+import gzip
+import json
+import os
+import re
+import resource
+import shutil
+import socket
+import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+import tokenloom_kernels
+from serving import TEXT, TOKENLOOM, Server, eventually, serve, serve_here
+from tokenloom.inspector import lens
+from tokenloom.options import Listed, Options
+from tokenloom.service.stocking import stock_shelf
+
+HELLO = {"prompt": "Hello", "max_tokens": 1}
+BODY = json.dumps(HELLO).encode()
+
+
+@pytest.fixture(scope="module")
+def shelf(tiny):
+    listed = Listed(str(tiny("llama")), Options(device="cpu"), {})
+    with closing(stock_shelf([listed], "sentence-transformers/all-MiniLM-L6-v2")) as shelf:
+        yield shelf
+
+
+@pytest.mark.parametrize("path", [TEXT, "/v1/messages"])
+@pytest.mark.parametrize(
+    ("body", "encoding", "cause"),
+    [
+        (gzip.compress(BODY), "gzip", "compressed with gzip"),
+        (gzip.compress(BODY), "identity", "compressed with gzip"),
+        (b"(\xb5/\xfd" + BODY, "zstd", "compressed with zstd"),
+        ('{"prompt": "café"}'.encode("latin-1"), "identity", "not valid UTF-8: byte 15 is 0xe9"),
+        (b'{"seed": %s}' % (b"9" * 5000), "identity", "digits"),
+    ],
+    ids=["gzip", "unlabelled", "zstd", "latin-1", "long number"],
+)
+def test_a_body_that_cannot_be_read_is_refused_with_the_cause(shelf, path, body, encoding, cause):
+    with serve_here(shelf) as server:
+        response = server.http.post(path, content=body, headers={"content-encoding": encoding})
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/v1/stats"])
+def test_a_metrics_key_alone_reads_the_totals_and_opens_nothing_else(shelf, path):
+    with serve_here(shelf, api_keys=["ada", "bob"], metrics_key="watch") as server:
+
+        def status(path, key):
+            return server.http.get(path, headers={"x-api-key": key}).status_code
+
+        assert [status(path, key) for key in ("watch", "ada", "wrong")] == [200, 403, 401]
+        assert [status("/v1/models", key) for key in ("watch", "ada")] == [401, 200]
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/inspect/next"])
+def test_chat_goes_on_while_more_slow_requests_wait_than_there_are_threads(shelf, path, monkeypatch):
+    released = threading.Event()
+    for owner, name in ((shelf.embedder, "embed"), (lens, "look")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, real=real: released.wait() and real(*given))
+    with serve_here(shelf, max_queue=60) as server, ThreadPoolExecutor(61) as pool:
+        try:
+            flood = [pool.submit(server.post, path, input="a", tokens=[5]) for _ in range(59)]
+            # Once the flood is in, one more request fills the queue, and a second is refused.
+            with ExitStack() as stack:
+                stack.enter_context(open_request(server, b""))
+                eventually(lambda: server.http.post("/none").status_code == 429)
+            eventually(lambda: server.post(TEXT, **HELLO).status_code == 200)
+            assert sum(each.done() for each in flood) <= 1
+        finally:
+            released.set()
+        assert {each.result().status_code for each in flood} <= {200, 429}
+
+
+def open_request(server, body):
+    """With no body, it is left waiting for one."""
+    connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port), timeout=120)
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) or 1}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hard_limit", "accepted"), [(4096, 200), (128, 64)], ids=["soft", "hard"])
+def test_more_streams_than_open_files_get_429s(tiny, hard_limit, accepted):
+    model = tiny("llama", max_position_embeddings=60_000)
+    endless = json.dumps({"prompt": "Hi", "max_tokens": 10**6, "ignore_eos": True, "stream": True}).encode()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard_limit))
+
+    with (
+        serve(model, "--max-queue", 200, "--device", "cpu", preexec_fn=limit) as server,
+        ExitStack() as stack,
+    ):
+        statuses = Counter(
+            stack.enter_context(open_request(server, endless)).recv(12)[-3:] for _ in range(260)
+        )
+    assert statuses == {b"200": accepted, b"429": 260 - accepted}
+
+
+@pytest.mark.slow
+def test_a_server_whose_log_is_not_read_serves_on_and_ends_when_told(tiny):
+    line = [*TOKENLOOM, "serve", tiny("llama"), "--port=0", "--device=cpu", "--step-timeout=5"]
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, pipesize=4096
+    ) as process:
+        try:
+            url = next(filter(None, (re.search(r"URL +(\S+)/v1", row) for row in process.stdout)))[1]
+            server = Server(url)
+            server.http.timeout = 20
+            for _ in range(100):  # whose lines fill the pipe three times over
+                server.ok(TEXT, **HELLO)
+            with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as junk:
+                junk.sendall(b"not HTTP\r\n\r\n")  # which uvicorn logs by itself
+                assert b"400" in junk.recv(100)
+            server.ok(TEXT, **HELLO)
+            process.terminate()
+            process.wait(60)
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_a_package_that_cannot_be_written_to_compiles_and_says_so(tmp_path):
+    """Root may write anywhere, so files stand where the folders would have to be made."""
+    package = Path(tokenloom_kernels.__file__).parent
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in (f"{package.name}/cpu/__pycache__", "home"):
+        (tmp_path / blocked).touch()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("NUMBA", "XDG"))}
+    program = """
+from tokenloom.cli.starting import starting
+from tokenloom.options import Options
+with starting(Options()):
+    import tokenloom_kernels.cpu.backend  # which makes every kernel that is cached, and compiles the sampler
+"""
+    done = subprocess.run(
+        [TOKENLOOM[0], "-c", program],
+        cwd=tmp_path,
+        env=environment | {"HOME": str(tmp_path / "home")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "compiled at each start" in done.stderr and "Compiling the CPU kernels" in done.stderr
