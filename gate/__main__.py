@@ -80,7 +80,9 @@ def main(scratch: str) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     processes = [SectionProcess(section) for section in sections]
     report = Report(processes, all_targets(options.rehearse), options.out, options.rehearse)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too stops the sections
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that they too leave a report
+        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores one
+            signal.signal(number, signal.default_int_handler)
     try:
         Schedule(processes, limits).run(report.save)
     except KeyboardInterrupt:

@@ -16,6 +16,8 @@ from gate.sections import Section
 
 ROOT = Path(__file__).parents[1]
 TRACEBACK_SECONDS = 5  # for a process to print its tracebacks and end
+# Ends its own process group when its input closes, which happens however the gate dies, even of SIGKILL.
+GUARD = "trap '' HUP; read line; kill -s KILL 0"
 
 Status = Literal["not started", "running", "passed", "failed", "out of time"]
 
@@ -35,6 +37,7 @@ class SectionProcess:
         # A file and not a pipe, so that a section never waits for the gate to read.
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._bytes_read, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self._guard = subprocess.Popen(["sh", "-c", GUARD], stdin=subprocess.PIPE, process_group=0)
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-X", "faulthandler", *self.section.arguments],
             cwd=ROOT,
@@ -42,7 +45,7 @@ class SectionProcess:
             stdout=self._output,
             stderr=self._output,
             bufsize=0,
-            process_group=0,  # so that a signal reaches its compilers and its other children too
+            process_group=self._guard.pid,  # so that a signal reaches its compilers and other children too
         )
         self.status = "running"
 
@@ -61,6 +64,7 @@ class SectionProcess:
 
     def pause(self) -> None:
         self._signal_group(signal.SIGSTOP)
+        self._guard.send_signal(signal.SIGCONT)
 
     def resume(self) -> None:
         self._signal_group(signal.SIGCONT)
@@ -96,6 +100,7 @@ class SectionProcess:
     def _end(self, status: Status, why: str) -> None:
         assert self._process.stdin
         self._signal_group(signal.SIGKILL)  # a child that lived on would keep its memory on the card
+        self._guard.communicate()
         self._process.stdin.close()
         self._output.close()
         self.status, self.wants_turn, self.turn_seconds = status, False, None
@@ -103,4 +108,4 @@ class SectionProcess:
 
     def _signal_group(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
+            os.killpg(self._guard.pid, number)

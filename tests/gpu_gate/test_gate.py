@@ -271,3 +271,28 @@ def test_a_token_of_a_model_with_experts_is_charged_for_its_chosen_ones_and_the_
     experts = 8 * 768 * 2048 * (2 * q4 + q6)
     found = bytes_for_a_token(RandomFourBitWeights(one_layer, torch.device("cpu")), torch.bfloat16)
     assert found == pytest.approx(head + router + attention + experts, abs=1)
+
+
+KILLED_GATE = """
+import os, signal, time
+from gate.process import SectionProcess
+from gate.sections import Section
+
+code = "import os, subprocess as s; print(os.getpid(), s.Popen(['sleep', '600']).pid); os.wait()"
+running, paused = processes = [SectionProcess(Section(name, ["-c", code], 1)) for name in "ab"]
+for process in processes:
+    process.start()
+    while not process.log.endswith("\\n"):
+        time.sleep(0.01)
+        process.poll()
+paused.pause()
+print(running.log, paused.log, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_gate_that_is_killed_outright_takes_its_sections_and_their_children_with_it():
+    done = subprocess.run([sys.executable, "-c", KILLED_GATE], cwd=ROOT, stdout=subprocess.PIPE, timeout=120)
+    pids = set(map(int, done.stdout.split()))
+    assert len(pids) == 4
+    eventually(lambda: not any(p.pid in pids and p.status() != "zombie" for p in psutil.process_iter()))
