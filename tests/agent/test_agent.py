@@ -313,3 +313,13 @@ def test_a_terminated_agent_leaves_no_command_running(agent, folder):
     pid = int((folder / "pid").read_text())
     assert done.returncode == 143
     eventually(lambda: not any(p.pid == pid and p.status() != "zombie" for p in psutil.process_iter()))
+
+
+def test_a_hook_that_hangs_vetoes_the_call_and_ends_with_all_its_children(agent, folder):
+    # The second child has a process group of its own, and the third a session.
+    hook = "".join(f"{how} sleep 600 & echo $! >> {folder}/pids; " for how in ("", "timeout 600", "setsid"))
+    (result,) = agent([READ], "--hook", f"{hook} wait", "--run-seconds", 1).results
+    assert "hook was stopped after 1 seconds" in result
+    pids = set(map(int, (folder / "pids").read_text().split()))
+    assert len(pids) == 3
+    eventually(lambda: not any(p.pid in pids and p.status() != "zombie" for p in psutil.process_iter()))

@@ -3,17 +3,20 @@
 import inspect
 import json
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import asdict
 
 from tokenloom.agent.events import AgentError, Call, Event, Json
+from tokenloom.agent.shell import run_bounded
 from tokenloom.agent.tools import Tool
 from tokenloom.agent.workspace import ToolError
 
 Hook = Callable[[str, Json], str | None]  # a tool's name and arguments to a reason to refuse it, or None
 GUARDED = ("edit", "run")
 MOST_REPEATS = 3
+MOST_HOOK_BYTES = 4000
 ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -26,6 +29,21 @@ def permission(allowed: Collection[str], confirm: Callable[[str, Json], bool] | 
         if confirm is None:
             return f"Nobody is there to approve {name}, and --allow {name} was not given."
         return None if confirm(name, arguments) else "The user said no."
+
+    return hook
+
+
+def command_hook(command: str, seconds: float) -> Hook:
+    """The command gets each call as JSON, and allows it only by succeeding in time."""
+
+    def hook(name: str, arguments: Json) -> str | None:
+        with tempfile.TemporaryFile() as call:  # a pipe would block if the command didn't read it
+            call.write(json.dumps({"name": name, "arguments": arguments}).encode())
+            call.seek(0)
+            status, text = run_bounded(command, seconds, MOST_HOOK_BYTES, stdin=call)
+        if status is None:
+            return f"The hook was stopped after {seconds:g} seconds, which is the limit of --run-seconds."
+        return f"The hook vetoed it. {text}".strip() if status else None
 
     return hook
 

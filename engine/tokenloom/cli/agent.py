@@ -1,7 +1,6 @@
 """tokenloom agent"""
 
 import json
-import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,7 @@ import typer
 from tokenloom.agent.client import Client
 from tokenloom.agent.context import Context
 from tokenloom.agent.events import AgentError, Json
-from tokenloom.agent.harness import GUARDED, Harness, Hook, permission
+from tokenloom.agent.harness import GUARDED, Harness, command_hook, permission
 from tokenloom.agent.loop import run_agent
 from tokenloom.agent.meaning import Meaning
 from tokenloom.agent.tools import Tools, schema_of
@@ -44,17 +43,6 @@ def confirm(name: str, arguments: Json) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def command_hook(command: str) -> Hook:
-    def hook(name: str, arguments: Json) -> str | None:
-        call = json.dumps({"name": name, "arguments": arguments})
-        done = subprocess.run(
-            command, shell=True, input=call, capture_output=True, text=True, errors="replace"
-        )
-        return f"The hook vetoed it. {done.stdout}{done.stderr}".strip() if done.returncode else None
-
-    return hook
-
-
 @with_engine_flags
 def agent(
     command: typer.Context,
@@ -75,7 +63,9 @@ def agent(
         str | None, flag("hook", "A command that gets each call as JSON, and vetoes it by failing.")
     ] = None,
     max_turns: Annotated[int, flag("max_turns", "Calls to the model.", min=1)] = 12,
-    run_seconds: Annotated[float, flag("run_seconds", "The time limit of the run tool.", min=0)] = 60,
+    run_seconds: Annotated[
+        float, flag("run_seconds", "The time limit of the run tool and of --hook.", min=0)
+    ] = 60,
     max_tokens: MaxTokens = 1024,
     thinking_budget: Annotated[
         int | None,
@@ -97,7 +87,7 @@ def agent(
         len(files) > FILES_LISTED
     )
     hooks = [
-        *map(command_hook, filter(None, [hook])),
+        *([command_hook(hook, run_seconds)] if hook else []),
         permission(allowed, confirm if sys.stdin.isatty() else None),
     ]
     if not url and not model:  # the default model runs as it was measured, unless a flag says otherwise
