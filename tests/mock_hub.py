@@ -14,7 +14,9 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.awake.wait()
         path = self.path.split("?")[0]
-        if hub.outage:
+        if status := hub.refusal(path):
+            self.reply(status)
+        elif hub.outage:
             self.reply(hub.outage)
         elif path.lower() == f"/api/models/{REPO}":
             siblings = [{"rfilename": file} for file in hub.files]
@@ -58,7 +60,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.commit, self.gated, self.outage, self.downloads = "a" * 40, False, None, []
-        self.serves_ranges = True
+        self.serves_ranges, self.waits = True, []
+        self.refusal = lambda path: None  # may give a status to answer with
         self.awake = threading.Event()
         self.awake.set()
 

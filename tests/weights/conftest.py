@@ -1,6 +1,8 @@
 import json
 import shutil
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -71,6 +73,11 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
+    # The library waits for seconds between its retries.
+    monkeypatch.setattr(
+        "huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": hub.waits.append})
+    )
     yield hub
     hub.stop()
 

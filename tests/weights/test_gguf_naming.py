@@ -10,6 +10,7 @@ from mock_hub import REPO
 from tokenloom_weights.checkpoint import open_checkpoint
 from tokenloom_weights.folder import Folder
 from tokenloom_weights.gguf_files.naming import choose
+from tokenloom_weights.locate import name_of
 from tokenloom_weights.spec import CheckpointError
 
 FILES = [
@@ -169,3 +170,15 @@ def test_files_cached_at_different_commits_open_without_the_hub(gguf_hub, discon
     assert (open_checkpoint(REPO), open_checkpoint(f"{REPO.upper()}:f32")) == (default, split)
     with pytest.raises(CheckpointError, match=r"cached copy.*no Q8_0 file.*(HF_HUB_OFFLINE|503)"):
         open_checkpoint(f"{REPO}:Q8_0")
+
+
+def test_a_name_is_known_without_opening_the_model(gguf_hub, parts):
+    for given in (f"{REPO}:q8_0", f"{REPO}:tiny-Q4_K_M.gguf", parts[0]):
+        assert name_of(given) == open_checkpoint(given).name
+    assert name_of(REPO) == open_checkpoint(REPO).name == f"{REPO}:Q4_K_M"
+
+
+def test_a_header_that_is_refused_once_is_asked_for_again(gguf_hub):
+    refusals = [429]
+    gguf_hub.refusal = lambda path: path.endswith(".gguf") and refusals and refusals.pop()
+    assert (open_checkpoint(REPO).name, refusals) == (f"{REPO}:Q4_K_M", [])

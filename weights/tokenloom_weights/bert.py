@@ -86,6 +86,7 @@ class SentenceEncoder:
     lower_case: bool
     recipes: dict[str, AnyRecipe] = field(repr=False)
     fingerprint: bytes = b""  # nothing of an encoder's is cached
+    files: tuple[()] = ()
 
     def rounded_parts(self, matrix: str) -> tuple[()]:
         return ()
@@ -101,19 +102,20 @@ def open_encoder(model: str | os.PathLike[str]) -> SentenceEncoder:
         folder = locate(model)
         if not isinstance(folder, Folder):
             raise CheckpointError(f"{model} is in GGUF, and an encoder must be in safetensors. {EXAMPLE}")
-        config = folder.settings(CONFIG)
-        spec, (pooling, normalised), tokenizer = (
-            read_spec(config),
-            read_modules(folder),
-            tokenizer_json(folder),
-        )
-        stored = {
-            name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
-            for name, tensor in list_tensors(folder, weight_files(folder)).items()
-        }
-        lower_case = folder.settings("sentence_bert_config.json").flag("do_lower_case")
+        folder.do_without(MODULES, "its own way of pooling tokens")
+        return read_encoder(folder)
     except OSError as error:
         raise CheckpointError(f"Can't read {model} ({error}). Check the path and its permissions.") from error
+
+
+def read_encoder(folder: Folder) -> SentenceEncoder:
+    config = folder.settings(CONFIG)
+    spec, (pooling, normalised), tokenizer = read_spec(config), read_modules(folder), tokenizer_json(folder)
+    lower_case = folder.settings("sentence_bert_config.json").flag("do_lower_case")
+    stored = {
+        name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
+        for name, tensor in list_tensors(folder, weight_files(folder)).items()
+    }
     _, recipes = match_tensors(folder.name, BERT, spec, stored)
     if not (types := stored.get(TOKEN_TYPES) or stored.get(BERT.prefix + TOKEN_TYPES)):
         raise CheckpointError(f"{folder.name} has no tensor {TOKEN_TYPES}. {EXAMPLE}")

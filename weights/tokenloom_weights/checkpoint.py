@@ -21,6 +21,7 @@ from tokenloom_weights.locate import locate
 from tokenloom_weights.matching import AnyRecipe, main_dtype, match_tensors
 from tokenloom_weights.shards import list_tensors
 from tokenloom_weights.spec import CheckpointError, ModelSpec, Part
+from tokenloom_weights.weight_file import WeightFile
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +29,7 @@ class Checkpoint:
     name: str  # the Hub id with any tag, or the name of the folder or file
     spec: ModelSpec
     fingerprint: bytes
+    files: tuple[WeightFile, ...] = field(repr=False)
     dtype: torch.dtype  # what the matrices that are in floats are stored in
     block_types: tuple[str, ...] = ()  # what the others are stored in, the commonest first: "Q4_K", ...
     tokenizer_json: str = field(repr=False)
@@ -67,12 +69,18 @@ def read_folder(folder: Folder) -> Checkpoint:
     end_tokens = generation.end_tokens([config, text_config(config), generation_config], spec.vocab_size)
     sampling_defaults = generation.sampling_defaults(generation_config)
 
+    if "default" not in chat_templates:
+        folder.do_without(tokenizer_files.DEFAULT_TEMPLATE, "a chat template")
+    folder.do_without(tokenizer_files.TOKENIZER_CONFIG, "the special tokens named there")
+    folder.do_without(generation.GENERATION_CONFIG, "the end tokens and sampling defaults given there")
+
     # Only now, with nothing else left to refuse the model for, are its weights downloaded.
     spec, recipes = match_tensors(folder.name, family, spec, list_tensors(folder, files))
     return Checkpoint(
         name=folder.name,
         spec=spec,
         fingerprint=fingerprint_of(spec, [folder.stamp(file) for file in files]),
+        files=tuple(WeightFile.at(folder.path(file)) for file in files),
         dtype=main_dtype(recipes),
         block_types=tuple({part.format.name for each in recipes.values() for part in each.rounded_parts()}),
         tokenizer_json=tokenizer_json,
@@ -100,6 +108,7 @@ def read_gguf(model: GgufFiles) -> Checkpoint:
         name=model.name,
         spec=spec,
         fingerprint=fingerprint_of(spec, stamps),
+        files=tuple(WeightFile.at(model.folder.path(file)) for file in model.files),
         dtype=tensors.float_dtype(stored),
         block_types=tensors.block_types(stored),
         tokenizer_json=tokenizer_json,

@@ -42,7 +42,7 @@ class Folder:
             yield iter(partial(opened.read, CHUNK_BYTES), b""), path.stat().st_size
 
     def stamp(self, file: str) -> str:
-        """Changes when the file does, and costs no reading of it."""
+        """Names the file without reading it. Other contents can have the same name: see `weight_file.py`."""
         # The path counts too, because container images often give every file the same time.
         path = self.path(file).resolve()
         status = path.stat()
@@ -50,6 +50,9 @@ class Folder:
 
     def missing(self, file: str, cure: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {file}. {cure}")
+
+    def do_without(self, file: str, loss: str) -> None:
+        """The model runs even if it has no such file. A copy that may only have lost it says so here."""
 
     def damaged(self, file: str, cause: object) -> CheckpointError:
         return CheckpointError(

@@ -2,15 +2,18 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from tokenloom_weights.file_kinds import CONFIG, GGUF_MAGIC, no_config, only_gguf
 from tokenloom_weights.folder import Folder, list_files
-from tokenloom_weights.gguf_files.naming import GgufFiles, in_folder, parts_of, stem_of
+from tokenloom_weights.gguf_files.naming import DEFAULT_TAG, GgufFiles, in_folder, parts_of, stem_of, tag_of
 from tokenloom_weights.hub import open_repository
+from tokenloom_weights.hub_cache import open_cached
 from tokenloom_weights.spec import CheckpointError
 
 # As it is copied from a browser: a repository's page, or a file's.
@@ -22,8 +25,40 @@ HUB_ADDRESS = re.compile(
 OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
 
 
+class HubId(NamedTuple):
+    repo: str
+    tag: str | None  # picks one of its GGUF files
+
+
 def locate(model: str | os.PathLike[str]) -> Folder | GgufFiles:
-    """A folder has config.json among its files. What is on disk wins over a Hub id of the same name."""
+    """A folder has config.json among its files."""
+    found = identify(model)
+    return open_repository(*found) if isinstance(found, HubId) else found
+
+
+def name_of(model: str | os.PathLike[str]) -> str:
+    """The name that `open_checkpoint` will give it, found with no network and without reading the model.
+
+    Only the Hub's listing settles a GGUF file's tag, so for one that isn't cached the tag is a good guess.
+    What names no model is given back as it is.
+    """
+    try:
+        found = identify(model)
+    except (CheckpointError, OSError):
+        return os.fspath(model)
+    if not isinstance(found, HubId):
+        return found.name
+    repo, tag = found
+    with suppress(CheckpointError, OSError):
+        cached = open_cached(repo, tag, reason="")
+        return cached.name if isinstance(cached, GgufFiles) else repo
+    if tag:
+        return f"{repo}:{tag_of(tag) or tag}"
+    return f"{repo}:{DEFAULT_TAG}" if repo.lower().endswith("gguf") else repo
+
+
+def identify(model: str | os.PathLike[str]) -> Folder | GgufFiles | HubId:
+    """What is on disk wins over a Hub id of the same name."""
     given = os.fspath(model)
     if given and absolute(given).is_dir():
         return locate_folder(absolute(given), tag=None)
@@ -42,7 +77,7 @@ def locate(model: str | os.PathLike[str]) -> Folder | GgufFiles:
     if tag and absolute(place).is_file():
         raise CheckpointError(f"{place} is one file, so it takes no tag. Leave out :{tag}.")
     if isinstance(model, str) and is_hub_id(place) and ("/" in place or not tag):
-        return open_repository(place, None if tag.lower() in ("", "latest") else tag)
+        return HubId(place, None if tag.lower() in ("", "latest") else tag)
     if OLLAMA_TAG.fullmatch(given):
         raise CheckpointError(
             f"{given} looks like an Ollama tag. Give the path of its blob, which `ollama show --modelfile "

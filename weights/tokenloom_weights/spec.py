@@ -16,6 +16,7 @@ from torch import Tensor
 from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.formats import WeightFormat
 from tokenloom_kernels.operands import Activation, KVShape, StateShape
+from tokenloom_weights.weight_file import WeightFile
 
 
 class CheckpointError(Exception):
@@ -309,7 +310,11 @@ class Weights(Protocol):
 
     @property
     def fingerprint(self) -> bytes:
-        """Differs whenever the spec or any weight does."""
+        """Differs whenever the spec does, or the name, size or time of a file."""
+
+    @property
+    def files(self) -> Sequence[WeightFile]:
+        """Those whose contents, with the fingerprint, settle every weight."""
 
     def read(self, name: str) -> Tensor:
         """One tensor of `spec.tensor_shapes()`, in floats. The caller copies it and lets it go."""

@@ -80,6 +80,10 @@ class RandomWeights:
     device: torch.device
 
     @property
+    def files(self) -> tuple[()]:
+        return ()
+
+    @property
     def fingerprint(self) -> bytes:
         return hashlib.sha256(repr(self).encode()).digest()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_weights.spec import ModelSpec, Part, Weights
+from tokenloom_weights.weight_file import WeightFile
 
 TABLES = ("embed", "head", "hints")  # each has a row for every token
 
@@ -23,6 +24,10 @@ class WithVocabulary:
     @property
     def fingerprint(self) -> bytes:
         return self.weights.fingerprint + str(self.size).encode()
+
+    @property
+    def files(self) -> Sequence[WeightFile]:
+        return self.weights.files
 
     def rounded_parts(self, matrix: str) -> Sequence[Part]:
         """A table that must be cut or grown is read in floats."""

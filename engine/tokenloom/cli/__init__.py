@@ -10,6 +10,7 @@ from tokenloom.cli.bench import bench
 from tokenloom.cli.chat import chat
 from tokenloom.cli.doctor import doctor
 from tokenloom.cli.generate import generate
+from tokenloom.cli.models import models
 from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
 from tokenloom.cli.trace import trace
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, agent, bench, trace, doctor):
+for command in (serve, generate, chat, agent, bench, trace, models, doctor):
     app.command()(command)
 
 

@@ -27,19 +27,27 @@ class Outline(NamedTuple):
     adds_start: bool
 
 
-def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]:
-    outline_of = {"gpt2": byte_level, "llama": sentence_piece, "gemma4": gemma}.get(metadata.get(MODEL, str))
-    if outline_of is None:
+def check_kind(metadata: Settings) -> None:
+    kind = metadata.get(MODEL, str)
+    if kind not in OUTLINES:
         raise metadata.unsupported(
             MODEL, "Choose a file with a gpt2 (BPE), llama (SentencePiece) or gemma4 tokenizer."
         )
+    if kind == "gpt2" and metadata.get(PRE, str, "default") not in SPLITTINGS:
+        raise metadata.unsupported(
+            PRE, "That names the pattern that splits text into words. Use the model's safetensors version."
+        )
+
+
+def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]:
+    check_kind(metadata)
     tokens = TokenList.read(metadata, vocab_size)
     # Added tokens at the end take the next free ids, and stay out of the vocabulary as in the original.
     size = len(tokens.texts)
     while size and tokens.kinds[size - 1] in ADDED:
         size -= 1
     vocabulary = dict(zip(tokens.texts[:size], range(size), strict=True))
-    empty, merges, adds_start = outline_of(metadata, tokens, vocabulary)
+    empty, merges, adds_start = OUTLINES[metadata.get(MODEL, str)](metadata, tokens, vocabulary)
     if adds_start and "bos_token" in tokens.roles:
         start = ("start", tokens.roles["bos_token"])
         empty.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
@@ -56,11 +64,7 @@ def read_tokenizer(metadata: Settings, vocab_size: int) -> tuple[str, TokenList]
 
 
 def byte_level(metadata: Settings, tokens: TokenList, vocabulary: dict[str, int]) -> Outline:
-    splitting = SPLITTINGS.get(metadata.get(PRE, str, "default"))
-    if splitting is None:
-        raise metadata.unsupported(
-            PRE, "That names the pattern that splits text into words. Use the model's safetensors version."
-        )
+    splitting = SPLITTINGS[metadata.get(PRE, str, "default")]
     empty = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
     if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composed):
         empty.normalizer = normalizers.NFC()
@@ -120,3 +124,6 @@ def sentence_piece(metadata: Settings, tokens: TokenList, vocabulary: dict[str, 
     )
     merges = [merge for *_, merge in ranked]
     return Outline(with_spelt_spaces(scheme), merges, metadata.get(ADDS_START, bool, True))
+
+
+OUTLINES = {"gpt2": byte_level, "llama": sentence_piece, "gemma4": gemma}
