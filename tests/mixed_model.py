@@ -45,6 +45,7 @@ class MixedModel:
     spec: ModelSpec
     parts: list
     fingerprint: bytes = b"mixed"
+    files: tuple = ()
 
     def rounded_parts(self, matrix):
         return ()

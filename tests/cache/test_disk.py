@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from driving import engine_of, random_tokens
-from serving import TEXT, eventually, serve, together
+from serving import TEXT, eventually, serve, serve_here, together
 from tokenloom import LLM, LoadError, SamplingParams
-from tokenloom.cache import files
+from tokenloom.cache import disk, files
 from tokenloom.cache.prefix import Entry
 
 PROMPT = random_tokens(100, seed=1)
@@ -113,11 +114,12 @@ def test_a_full_disk_costs_a_warning(start, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(files, "write_part", fill_up)
     assert once(start) == once(start, cache_dir=None)
     assert caplog.text.count("No space left") == 1
-    assert not list(tmp_path.glob("*/*"))
+    assert not list(tmp_path.glob(f"{files.FOLDER}/*"))
 
 
 def test_a_second_server_does_without_the_folder_until_the_first_stops(start, caplog):
-    with start() as first, start() as second:
+    # Models of one process share a folder only under the same limit, so these two stand for two processes.
+    with start() as first, start(cache_dir_size="5GB") as second:
         cold, _ = ask(first)
         assert "Another server is using" in caplog.text
         assert ask(second, [*PROMPT[:40], 5])[1] == 0
@@ -190,3 +192,46 @@ def test_a_folder_removed_under_the_server_is_made_again(start, tmp_path):
         shutil.rmtree(tmp_path)
         eventually(lambda: tmp_path.exists() and ask(llm) and len(stored(tmp_path)) == 4)
     assert once(start)[1] == 99
+
+
+@pytest.mark.parametrize("removed", ["the folder", "its files"])
+def test_a_cache_cleared_under_steady_traffic_is_filled_again(start, tmp_path, monkeypatch, removed):
+    monkeypatch.setattr(disk, "SWEEP_SECONDS", 600)  # so that the writer never has an idle moment
+    with start() as llm:
+        ask(llm)
+        eventually(lambda: len(stored(tmp_path)) == 4)
+        if removed == "the folder":
+            shutil.rmtree(tmp_path)
+        for path in stored(tmp_path):
+            path.unlink()
+        ask(llm)
+    assert once(start)[1] == 99
+
+
+def test_erasing_on_a_read_only_disk_names_the_cause_and_still_erases_the_memory(tiny, tmp_path, monkeypatch):
+    def refuse(path, missing_ok=False):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    with LLM(tiny("llama"), device="cpu", cache_dir=tmp_path) as llm, serve_here(llm._service) as server:
+        ask(llm)
+        eventually(lambda: len(stored(tmp_path)) == 4)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "unlink", refuse)
+            refusal = server.http.delete("/v1/cache")
+        assert refusal.status_code == 503
+        assert "(Read-only file system). Make the server's --cache-dir writable" in refusal.text
+        assert (server.http.delete("/v1/cache").json()["memory_blocks"], stored(tmp_path)) == (0, [])
+
+
+def test_models_of_one_process_share_a_folder_and_the_last_closes_it(start, caplog):
+    def writers():
+        return [thread.name for thread in threading.enumerate()].count("tokenloom-disk")
+
+    before, later = writers(), random_tokens(100, seed=2)
+    with start("gpt2") as gpt2:
+        with start() as llama:
+            replies = ask(llama)[0], ask(gpt2)[0]
+        ask(gpt2, later)
+        assert once(start) == (replies[0], 99)
+    assert (writers(), caplog.text) == (before, "")
+    assert (once(start, name="gpt2"), once(start, later, name="gpt2")[1]) == ((replies[1], 99), 99)

@@ -99,7 +99,7 @@ class Rig:
         eventually((self.tier.folder / files.name_of(entry(block, scope))).exists)
 
     def overwrite(self, block):
-        self.call(self.tier.rescue, block)
+        self.call(self.tier.rescue, block, self.memory)
         self.memory.blocks[block] = b"next"
 
     def load(self, block):
@@ -163,7 +163,7 @@ def test_a_block_kept_again_during_the_writers_copy_is_saved_under_each_text(rig
 def test_a_rescue_that_the_writer_overtakes_leaves_no_backlog(rig):
     writer = rig.keep_until_held(1, rig.memory, "export_block")
     engine = rig.hold(ENGINE, rig.memory, "export_block")
-    rescue = rig.engine.submit(rig.tier.rescue, 1)
+    rescue = rig.engine.submit(rig.tier.rescue, 1, rig.memory)
     engine.wait()
     writer.lifted.set()
     eventually(lambda: list(rig.tier.folder.glob("*.kv")))
@@ -248,3 +248,13 @@ def test_an_export_clears_the_unused_slots_in_the_copy_and_not_in_the_pool(layou
     for layer in pool.layers:
         for part in (layer.keys, layer.values):
             assert (part[0, :, :5] == 1).all() and (part[0, :, 5:] == 0).all()
+
+
+def test_two_engines_with_the_same_block_numbers_each_save_and_load_the_right_ones(rig):
+    other = FakeMemory()
+    other.blocks[1] = b"else"
+    rig.keep_until_held(1, rig.memory, "export_block")
+    rig.call(rig.tier.keep, [Filed(entry(5)._replace(block=1), [1], other)])
+    rig.overwrite(1)
+    assert rig.load(5) == b"else"
+    assert rig.saved() == {1: text_of(1), 5: b"else"}

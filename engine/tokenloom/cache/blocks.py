@@ -71,7 +71,7 @@ class KVBlocks:
         if not self._pool.holders[block]:
             self.idle.pop(block, None)
             if self._disk:
-                self._disk.rescue(block)
+                self._disk.rescue(block, self.group.memory)
             self._pool.give_back(block)
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:

@@ -5,6 +5,7 @@ pool wants one back first, it is copied then. The files have an index like the p
 
 That thread, the writer, shares one lock with the engine's thread, which makes all the public calls. Neither
 holds the lock while it copies a block or a file's contents, so neither waits for the other's copy.
+Several engines may use one tier, each with a pool of its own.
 """
 
 import fcntl
@@ -21,11 +22,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenloom.cache import files
+from tokenloom.cache.expiry import SWEEP_SECONDS
 from tokenloom.cache.pool import BlockMemory, Pages
 from tokenloom.cache.prefix import Entry, PrefixIndex
+from tokenloom.errors import GenerationError
 
 BACKLOG_BYTES = 512 << 20  # of blocks that have left the pool and wait for a slow disk
-SWEEP_SECONDS = 1.0
 QUIET_SECONDS = 60  # between warnings of one kind
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,10 @@ class Filed(NamedTuple):
     pages: Pages
     memory: BlockMemory
 
+    @property
+    def place(self) -> tuple[int, BlockMemory]:
+        return self.entry.block, self.memory
+
 
 @dataclass(slots=True, eq=False)
 class Stored:
@@ -47,6 +53,10 @@ class Stored:
     source: Filed | None = None  # until it is written, it is either in the pool
     data: memoryview | None = None  # or here
 
+    @property
+    def written(self) -> bool:
+        return self.source is None and self.data is None
+
 
 class DiskTier:
     def __init__(self, root: Path, limit: int, ttl: float | None) -> None:
@@ -55,7 +65,7 @@ class DiskTier:
         self._index, self._serials = PrefixIndex(), count()
         self._stored: OrderedDict[int, Stored] = OrderedDict()  # least recently used first
         self._todo: OrderedDict[Stored, None] = OrderedDict()  # to write, or to mark as used
-        self._in_pool: dict[int, Stored] = {}
+        self._in_pool: dict[tuple[int, BlockMemory], Stored] = {}
         self._bytes = self._backlog = 0
         self._warned: dict[str, float] = {}
         self._changed, self._closing = threading.Condition(), False
@@ -68,18 +78,19 @@ class DiskTier:
         """One text's blocks, in order. They are written first to last, and dropped last to first."""
         for memory in {block.memory for block in blocks}:
             memory.mark_written()
+        cleared = bool(blocks) and self._has_lost(blocks[0].entry)
         with self._changed:
             now = time.time()
-            kept = [self._note(block) for block in blocks if self._owned]
+            kept = [self._note(block, cleared) for block in blocks if self._owned]
             for depth, stored in reversed(list(enumerate(kept))):
                 stored.used = now - depth * 1e-6
                 self._stored.move_to_end(stored.entry.block)
             self._todo.update(dict.fromkeys(kept))
-            self._changed.notify()
+            self._changed.notify_all()
 
-    def rescue(self, block: int) -> None:
+    def rescue(self, block: int, memory: BlockMemory) -> None:
         """This block's pages are about to be freed. Once this returns, no copy of it counts any more."""
-        if (stored := self._in_pool.get(block)) is None:
+        if (stored := self._in_pool.get((block, memory))) is None:
             return
         if self._backlog < BACKLOG_BYTES:
             with self._as_a_miss("written", stored):
@@ -118,11 +129,14 @@ class DiskTier:
             shared, serial = self._index.closest(parent, tokens)
             if shared <= known or self._expired(stored := self._stored[serial]):
                 return 0
-            source, data = stored.source, stored.data
-        if source is not None:  # it is still in the pool, where only this thread could overwrite it
+            source = stored.source
+        if source and source.memory is memory:  # it is still in the pool, which only this thread writes to
             memory.copy_block(source.pages, pages)
             return shared
         with self._as_a_miss("read", stored):
+            self._copy_out(stored)  # if it is in another engine's pool
+            with self._changed:
+                data = stored.data
             if data is None:
                 data = memoryview(bytearray(memory.block_bytes))
                 files.read(self._path(stored), data)
@@ -136,16 +150,30 @@ class DiskTier:
             doomed = [stored for stored in self._stored.values() if stored.entry.scope == scope]
             for stored in doomed:
                 self._drop(stored)
-            for path in files.own_files(self.folder) if self.folder.exists() else ():
-                if path.name.startswith(scope.hex()):
-                    path.unlink(missing_ok=True)
+            try:
+                for path in files.own_files(self.folder):
+                    if path.name.startswith(scope.hex()):
+                        path.unlink(missing_ok=True)
+            except OSError as error:
+                raise GenerationError(
+                    f"The cache was erased from memory, but its files can't be removed ({error.strerror}). "
+                    "Make the server's --cache-dir writable, and send this request again."
+                ) from error
             return len(doomed)
+
+    def leave_pools(self) -> None:
+        """Waits until the blocks kept so far have been copied out, so that their pool can be freed."""
+        with self._changed:
+            waiting = list(self._in_pool.values())
+            while waiting:
+                self._changed.wait_for(lambda: waiting[-1].source is None)
+                waiting.pop()
 
     def close(self) -> None:
         """Finishes the writing first."""
         with self._changed:
             self._closing = True
-            self._changed.notify()
+            self._changed.notify_all()
         self._thread.join()
         os.close(self._handle)
 
@@ -154,6 +182,10 @@ class DiskTier:
         try:
             fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            with self._changed:
+                self._owned = False
+                for stored in list(self._stored.values()):
+                    self._unlist(stored)
             return False
         found = []
         for path in files.own_files(self.folder):
@@ -171,26 +203,42 @@ class DiskTier:
         self._sweep()
         return True
 
+    def _check_folder(self) -> None:
+        if not (self.folder.exists() and os.path.samestat(self.folder.stat(), os.stat(self._handle))):
+            self._start_over()
+        elif not self._owned:
+            self._claim()
+
     def _start_over(self) -> None:
-        """The folder was removed, which is how people clear a cache."""
+        """The folder was removed, which is how people clear a cache. What is yet to be written is kept."""
         with self._changed:
-            self._owned = False
-            for stored in list(self._stored.values()):
-                self._drop(stored)
+            for stored in [stored for stored in self._stored.values() if stored.written]:
+                self._unlist(stored)
         old, self._handle = self._handle, files.open_folder(self.folder)
         os.close(old)
         self._claim()
 
-    def _note(self, block: Filed) -> Stored:
+    def _has_lost(self, entry: Entry) -> bool:
+        """Whether its file is listed, but somebody has removed it."""
+        with self._changed:
+            shared, serial = self._index.closest(entry.parent, entry.tokens)
+            if shared < len(entry.tokens) or not (stored := self._stored[serial]).written:
+                return False
+        return not os.path.exists(self._path(stored))
+
+    def _note(self, block: Filed, cleared: bool) -> Stored:
+        """With `cleared`, a file that is listed already is taken to be gone, and is written again."""
         entry = block.entry
         shared, serial = self._index.closest(entry.parent, entry.tokens)
         if shared == len(entry.tokens):
-            return self._stored[serial]
-        if shared and shared == len(self._stored[serial].entry.tokens):  # the same block, before it grew
+            if not (cleared and self._stored[serial].written):
+                return self._stored[serial]
+            self._drop(self._stored[serial])
+        elif shared and shared == len(self._stored[serial].entry.tokens):  # the same block, before it grew
             self._drop(self._stored[serial])
         size = files.size_of(entry, block.memory.block_bytes)
-        self._in_pool[entry.block] = self._add(Stored(entry, size, 0, block))
-        return self._in_pool[entry.block]
+        self._in_pool[block.place] = self._add(Stored(entry, size, 0, block))
+        return self._in_pool[block.place]
 
     def _add(self, stored: Stored) -> Stored:
         stored.entry = stored.entry._replace(block=next(self._serials), key=None)
@@ -210,14 +258,15 @@ class DiskTier:
         data = source.memory.export_block(source.pages, len(stored.entry.tokens))
         with self._changed:
             if stored.source is not None:
-                del self._in_pool[source.entry.block]
-                stored.source, stored.data = None, data
+                self._let_go(stored)
+                stored.data = data
                 self._backlog += stored.size
 
     def _let_go(self, stored: Stored) -> None:
         self._backlog -= stored.size * (stored.data is not None)
         if stored.source is not None:
-            del self._in_pool[stored.source.entry.block]
+            del self._in_pool[stored.source.place]
+            self._changed.notify_all()
         stored.source = stored.data = None
 
     def _holds(self, stored: Stored) -> bool:
@@ -257,17 +306,14 @@ class DiskTier:
             with self._changed:
                 if self._closing and not self._todo:
                     return
+            with self._as_a_miss("written"):
+                self._check_folder()
+            with self._changed:
                 stored = self._todo.popitem(last=False)[0] if self._todo else None
-            with self._as_a_miss("written", stored):
-                if stored:
+            if stored:
+                with self._as_a_miss("written", stored):
                     self._copy_out(stored)
                     self._write(stored)
-                elif not (
-                    self.folder.exists() and os.path.samestat(self.folder.stat(), os.stat(self._handle))
-                ):
-                    self._start_over()
-                elif not self._owned:
-                    self._claim()
 
     def _write(self, stored: Stored) -> None:
         path, data = self._path(stored), stored.data

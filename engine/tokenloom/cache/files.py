@@ -42,7 +42,10 @@ def open_folder(folder: Path) -> int:
 
 
 def own_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if OWN_NAME.fullmatch(path.name)]
+    try:
+        return [path for path in folder.iterdir() if OWN_NAME.fullmatch(path.name)]
+    except FileNotFoundError:  # the folder may be removed at any time
+        return []
 
 
 def size_of(entry: Entry, block_bytes: int) -> int:

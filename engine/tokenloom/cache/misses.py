@@ -4,14 +4,17 @@ Tokens show where two prompts part, and digests of their messages show why. The 
 with is the nearest one of the same conversation, so conversations can be interleaved.
 """
 
+import hashlib
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.cache.expiry import sweeper
 from tokenloom.cache.outlines import Outline, Record, is_next_turn, same_conversation
 from tokenloom.cache.prefix import shared_length
 from tokenloom.request import NEAR
@@ -30,6 +33,7 @@ Reason = Literal[
 RECORDS_A_SCOPE = 256
 CANDIDATES = 16  # of those, the nearest so many are looked at closely
 MOST_BYTES = 32 << 20  # for all scopes together
+MOST_EXPIRED = 256  # likewise
 
 
 class Change(NamedTuple):
@@ -46,6 +50,26 @@ class Forecast(NamedTuple):
     change: Change
     continues: Record | None  # the record that this prompt's will take the place of
     erased: threading.Event  # set if its scope is erased while the request runs
+
+
+class Expired(NamedTuple):
+    """What is left of a record after --cache-ttl: enough to know its prompt again, but not to read it."""
+
+    scope: bytes
+    length: int  # of the prompt's start, in tokens
+    digest: bytes  # of that start
+    ended: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Expired":
+        # A prompt's last few tokens open the reply, and the next turn may have others in their place.
+        length = max(record.prompt_length - NEAR, min(record.prompt_length, NEAR))
+        return cls(
+            record.scope, length, hashlib.sha256(record.prompt.tokens[:length].data).digest(), record.ended
+        )
+
+    def begins(self, tokens: NDArray[np.int32]) -> bool:
+        return hashlib.sha256(tokens[: self.length].data).digest() == self.digest
 
 
 def common_tokens(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -80,12 +104,22 @@ class History:
         self._ttl, self._lock, self._bytes = ttl, threading.Lock(), 0
         self._records: OrderedDict[Record, None] = OrderedDict()  # oldest first, as in each scope
         self._scopes: dict[bytes, list[Record]] = {}
+        self._expired: deque[Expired] = deque(maxlen=MOST_EXPIRED)
         self._erasures: WeakValueDictionary[bytes, threading.Event] = WeakValueDictionary()
 
     def forecast(self, scope: bytes, new: Outline) -> Forecast:
         with self._lock:
             records = list(self._scopes.get(scope, ()))
+            expired = [each for each in self._expired if each.scope == scope]
             erased = self._erasures.setdefault(scope, threading.Event())
+        forecast = self._forecast_from(records, new, erased)
+        for each in sorted(expired, key=lambda each: each.length, reverse=True):
+            reusable = min(each.length, len(new.tokens) - 1)
+            if reusable > forecast.reusable and each.begins(new.tokens):
+                return Forecast(reusable, each.ended, Change(None), None, erased)
+        return forecast
+
+    def _forecast_from(self, records: list[Record], new: Outline, erased: threading.Event) -> Forecast:
         if not records:
             return Forecast(0, 0, Change("new_prompt", cost=len(new.tokens)), None, erased)
         shared = {record: common_tokens(new.tokens, record.prompt.tokens) for record in records}
@@ -150,12 +184,23 @@ class History:
                 self._drop(own[0])
             while self._bytes > MOST_BYTES:
                 self._drop(next(iter(self._records)))
+        if self._ttl is not None:
+            sweeper.watch(self)
+
+    def expire(self) -> bool:
+        assert self._ttl is not None
+        with self._lock:
+            while (oldest := next(iter(self._records), None)) and time.monotonic() - oldest.ended > self._ttl:
+                self._drop(oldest)
+                self._expired.append(Expired.of(oldest))
+            return bool(self._records)
 
     def forget(self, scope: bytes) -> None:
         with self._lock:
             self._erasures.pop(scope, threading.Event()).set()
             for record in list(self._scopes.get(scope, ())):
                 self._drop(record)
+            self._expired = deque((each for each in self._expired if each.scope != scope), MOST_EXPIRED)
 
     def _drop(self, record: Record) -> None:
         del self._records[record]

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar, cast
 from tokenloom.cache.blocks import BlockTable, KVBlocks
 from tokenloom.cache.disk import DiskTier, Filed
 from tokenloom.cache.pool import BlockPool, Group
-from tokenloom.cache.prefix import block_key
+from tokenloom.cache.prefix import first_key
 from tokenloom.plan import Chunk
 from tokenloom.request import Request
 
@@ -133,9 +133,10 @@ class PagedCache(Generic[Table]):
 
     def forget(self, scope: bytes) -> tuple[int, int]:
         """How many blocks that took out of memory, and off the disk."""
-        counts = len(self.cached_blocks(scope)), self.disk.forget(scope) if self.disk else 0
-        self._forget(scope)
-        return counts
+        try:
+            return len(self.cached_blocks(scope)), self.disk.forget(scope) if self.disk else 0
+        finally:
+            self._forget(scope)  # even if the disk refuses
 
     def close(self) -> None:
         if self.disk:
@@ -184,7 +185,7 @@ class PagedCache(Generic[Table]):
         return READY_BYTES // self.full.group.memory.page_bytes
 
     def _first_keys(self, scope: bytes) -> list[bytes]:
-        return [block_key(self._fingerprint + scope, ())]
+        return [first_key(self._fingerprint, scope)]
 
     def _pages_for(self, length: int) -> int:
         """The most that a sequence of this length holds."""

@@ -23,6 +23,11 @@ def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
+def first_key(fingerprint: bytes, scope: bytes) -> bytes:
+    """The parent of every text's first block, for one model and scope."""
+    return block_key(fingerprint + scope, ())
+
+
 def tagged(key: bytes, tag: bytes) -> bytes:
     """The key under which one of a model's groups of layers lists its files."""
     return hashlib.sha256(tag + key).digest() if tag else key

@@ -48,6 +48,7 @@ class StateCache(ResumingCache[StateTable]):
     def __init__(self, states: Group, *settings: Any) -> None:
         self._states = states
         super().__init__(*settings)
+        self._memory = states.memory
         self._files = StateFiles(self.disk, states, self.pool, self.block_size) if self.disk else None
 
     def grow(self, table: StateTable, length: int) -> bool:
@@ -158,7 +159,7 @@ class StateCache(ResumingCache[StateTable]):
 
     def _discard(self, block: int) -> None:
         if self.disk:
-            self.disk.rescue(block)
+            self.disk.rescue(block, self._memory)
         self.pool.give_back(block)
 
     def _left_behind(self, snapshots: set[Snapshot]) -> None:

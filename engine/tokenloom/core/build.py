@@ -46,7 +46,7 @@ def build_engine(
             "--max-context or --max-step-tokens, or choose a smaller model."
         ) from error
     return_freed_memory()
-    cache = build_cache(runner, weights.fingerprint, options)
+    cache = build_cache(runner, weights, options)
     sampler, draft_model = Sampler(), None
     reading, *draft_reading = (
         partial(bytes_read, each.spec, formats, kernels.dtype) for each, formats in models

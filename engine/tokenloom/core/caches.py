@@ -8,6 +8,8 @@ from pathlib import Path
 from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.paged import PagedCache
 from tokenloom.cache.pool import Group
+from tokenloom.cache.provenance import bound_to_contents
+from tokenloom.cache.shared_disk import SharedDiskTier
 from tokenloom.cache.states import StateCache
 from tokenloom.cache.windows import WindowCache
 from tokenloom.errors import LoadError
@@ -17,10 +19,11 @@ from tokenloom.options import Options
 from tokenloom.plan import Chunk, RowSampling, Step
 from tokenloom_kernels.operands import BLOCK_SIZE
 from tokenloom_kernels.pages import MemoryShape
-from tokenloom_weights.spec import AttentionSpec, ModelSpec
+from tokenloom_weights.spec import AttentionSpec, ModelSpec, Weights
 
 # A prompt is matched by the blocks that keep every token. If all layers have a window, this share keeps them.
 LEAST_FULL_SHARE = 1 / 16
+FULL_TAG = b"full"
 
 
 def memories_of(spec: ModelSpec, options: Options, with_windows: bool = True) -> list[MemoryShape]:
@@ -40,15 +43,16 @@ def memories_of(spec: ModelSpec, options: Options, with_windows: bool = True) ->
     ]
 
 
-def build_cache(runner: Runner, fingerprint: bytes, options: Options) -> PagedCache:
-    layout, disk = runner.layout, None
+def build_cache(runner: Runner, weights: Weights, options: Options) -> PagedCache:
+    layout, fingerprint, disk = runner.layout, weights.fingerprint, None
     if options.cache_dir:
         fingerprint += f"{runner.kernels.arithmetic} {options.quantize}".encode() + probe(runner)
         disk = open_disk(Path(options.cache_dir).expanduser(), options)
+        fingerprint = bound_to_contents(fingerprint, weights.files, disk.folder.parent, FULL_TAG)
     settings = len(runner.pool.blocks), BLOCK_SIZE, fingerprint, options.prefix_cache, options.cache_ttl, disk
     if layout.window_pages:
         full, windowed = (
-            kv_group(runner, range(1), b"full"),
+            kv_group(runner, range(1), FULL_TAG),
             kv_group(runner, window_tables(runner), b"window"),
         )
         return WindowCache(windowed, layout.window, runner.largest.tokens, full, *settings)
@@ -72,13 +76,13 @@ def kv_group(runner: Runner, tables: range, tag: bytes) -> Group:
 
 def open_disk(folder: Path, options: Options) -> DiskTier:
     try:
-        return DiskTier(folder, options.cache_dir_bytes, options.cache_ttl)
+        return SharedDiskTier.open(folder, options.cache_dir_bytes, options.cache_ttl)
     except OSError as error:
         raise LoadError(f"--cache-dir {folder} can't be used: {error.strerror}. Choose another.") from error
 
 
 def probe(runner: Runner) -> bytes:
-    """Some real keys and values, which show a change of chip, compiler or weights that no name does."""
+    """Some real keys and values, which show a change of chip or compiler that no name does."""
     tokens = tuple(range(min(8, runner.context, runner.largest.tokens)))
     windows = tuple((page,) for page in window_tables(runner))
     runner.run(Step((Chunk(tokens, start=0, blocks=(0,), outputs=1, windows=windows),), (RowSampling(),)))

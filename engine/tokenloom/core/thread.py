@@ -9,9 +9,12 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from tokenloom.cache.expiry import SWEEP_SECONDS
+from tokenloom.core.collector import is_collecting
 from tokenloom.core.engine import Engine
 from tokenloom.core.outbox import Courier, Listener, Outbox
 from tokenloom.errors import GenerationError, OverloadError
@@ -82,6 +85,8 @@ class EngineThread:
             self._calls.discard(future)
 
     def cancel(self, requests: Iterable[Request]) -> None:
+        """The garbage collector calls this for a dropped stream, so it takes no lock and never waits."""
+
         def finish() -> None:
             scheduler = self.engine.scheduler
             self._send([event for each in requests for event in scheduler.finish(each.id, "cancelled")])
@@ -90,10 +95,13 @@ class EngineThread:
 
     def close(self) -> None:
         """Stops the engine and lets go of it, which frees the model even if this object lives on."""
-        if threading.current_thread() in (self._thread, self._outbox.thread):
-            # The garbage collector closes a dropped LLM on any thread, and none can wait for its own end.
-            threading.Thread(target=self.close, name="tokenloom-closing").start()
-            return
+        if is_collecting() or threading.current_thread() in (self._thread, self._outbox.thread):
+            # A dropped LLM is closed on any thread. That may hold a lock, or be one of those that must end.
+            threading.Thread(target=self._close, name="tokenloom-closing", daemon=False).start()
+        else:
+            self._close()
+
+    def _close(self) -> None:
         self._inbox.put(None)
         self._ended.wait()
         if not self.failure:  # a hung thread would never be joined
@@ -134,14 +142,22 @@ class EngineThread:
         while (posted := posted - 1) >= 0 or not self.engine.scheduler.busy:
             self._ticks = -1
             self._send()  # what was posted may take long
-            while self._inbox.empty() and self.engine.scheduler.cache.prepare_page():
-                pass
-            job, self._ticks = self._inbox.get(), 0
+            job, self._ticks = self._next_job(), 0
             if job is None:
                 return False
             job()
         self._ticks = 0
         return not self._refusal
+
+    def _next_job(self) -> Callable[[], None] | None:
+        """Until one comes, it looks after the cache."""
+        cache = self.engine.scheduler.cache
+        while self._inbox.empty() and cache.prepare_page():
+            pass
+        while True:
+            cache.expire()
+            with suppress(Empty):
+                return self._inbox.get(timeout=None if cache.ttl is None else SWEEP_SECONDS)
 
     def _watch(self, step_timeout: float) -> None:
         while not self._ended.wait(step_timeout / TICKS):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from tokenloom.cache.expiry import sweeper
 from tokenloom.protocols.wire import Json, to_json
 
 STORE_BYTES = 256 << 20
@@ -67,6 +68,8 @@ class ResponseStore:
                 self._kept[scope, response["id"]] = kept
                 self._bytes += size
                 self._trim()
+            if self._ttl is not None:
+                sweeper.watch(self)
             return True
 
         return keep
@@ -101,6 +104,11 @@ class ResponseStore:
                 erased.set()
             for key in [key for key in self._kept if key[0] == scope]:
                 self._drop(key)
+
+    def expire(self) -> bool:
+        with self._lock:
+            self._trim()
+            return bool(self._kept)
 
     def _trim(self) -> None:
         while self._kept:
