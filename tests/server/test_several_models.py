@@ -122,8 +122,9 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(folders, alone, 
         assert response.status_code == 503 and "model.safetensors" in response.text
         assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
         assert text_of(server, "a") == alone["a"]
-        (tmp_path / "away").rename(weights)
-        assert text_of(server, "b") == alone["b"]
+        shutil.rmtree(weights.parent)
+        shutil.copytree(folders["c"], weights.parent)  # and what is there by then is what gets loaded
+        assert text_of(server, "b") == alone["c"]
 
 
 def test_counts_go_on_rising_when_a_model_is_unloaded(folders):

@@ -169,3 +169,9 @@ def test_files_cached_at_different_commits_open_without_the_hub(gguf_hub, discon
     assert (open_checkpoint(REPO), open_checkpoint(f"{REPO.upper()}:f32")) == (default, split)
     with pytest.raises(CheckpointError, match=r"cached copy.*no Q8_0 file.*(HF_HUB_OFFLINE|503)"):
         open_checkpoint(f"{REPO}:Q8_0")
+
+
+def test_a_header_that_is_refused_once_is_asked_for_again(gguf_hub):
+    refusals = [429]
+    gguf_hub.refusal = lambda path: path.endswith(".gguf") and refusals and refusals.pop()
+    assert (open_checkpoint(REPO).name, refusals) == (f"{REPO}:Q4_K_M", [])

@@ -13,6 +13,7 @@ from tokenloom.cli.connect import connect
 from tokenloom.cli.doctor import doctor
 from tokenloom.cli.generate import generate
 from tokenloom.cli.help import GroupedCommand
+from tokenloom.cli.models import models
 from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
 from tokenloom.cli.trace import trace
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (serve, chat, generate, connect, agent, bench, trace, doctor):
+for command in (serve, chat, generate, connect, models, agent, bench, trace, doctor):
     app.command(cls=GroupedCommand)(command)
 
 

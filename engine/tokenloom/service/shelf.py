@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from tokenloom.core.view import Totals
@@ -104,12 +105,16 @@ class Shelf:
 
     async def forget(self, api_key: str, cache_salt: str) -> tuple[int, int]:
         """Erases one scope from every model, and says how many blocks it had in memory and on disk."""
-
-        def erase() -> tuple[int, int]:
-            counts = [service.forget(api_key, cache_salt) for service in self.loaded.values()]
-            return sum(memory for memory, _ in counts), sum(disk for _, disk in counts)
-
-        return await self._on_loader(erase)  # where nothing is unloaded meanwhile
+        async with self._turn:  # so that no model comes or goes meanwhile
+            if not self._loaded:
+                raise GenerationError(
+                    "No model is loaded to erase the cache with. Ask for one, and try again."
+                )
+            erasing = [
+                self._on_loader(partial(each.forget, api_key, cache_salt)) for each in self.loaded.values()
+            ]
+            counts = await asyncio.gather(*erasing)  # if one fails, the others still go on
+        return sum(memory for memory, _ in counts), sum(disk for _, disk in counts)
 
     def describe(self) -> dict[str, str]:
         """The table that `tokenloom serve` starts with."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -28,6 +29,15 @@ class Sources:
     target: Checkpoint
     draft: Checkpoint | None
     device: torch.device
+
+    def named(self, name: str) -> Self:
+        return replace(self, target=replace(self.target, name=name))
+
+    def have_changed(self) -> bool:
+        """Whether any file of weights has been replaced or written to since it was opened."""
+        return not all(
+            file.is_unchanged() for each in (self.target, self.draft) if each for file in each.files
+        )
 
     def open_kernels(self, options: Options) -> Kernels:
         return open_kernels(options, self.device, choose_dtype(options, self.device, self.target.dtype))

@@ -7,7 +7,6 @@ Each is sized as if it had the machine to itself. Its context therefore doesn't 
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 from tokenloom.core.build import plan_engine
@@ -37,9 +36,7 @@ def with_own_names(listed: Sequence[Listed], opened: list[Sources]) -> list[Sour
     """Two folders may have the same name. Such models go by the paths that were typed."""
     counts = Counter(sources.target.name for sources in opened)
     return [
-        replace(sources, target=replace(sources.target, name=each.given))
-        if counts[sources.target.name] > 1
-        else sources
+        sources.named(each.given) if counts[sources.target.name] > 1 else sources
         for each, sources in zip(listed, opened, strict=True)
     ]
 
@@ -53,6 +50,9 @@ def planned(listed: Listed, sources: Sources, budget: Budget) -> Model:
         raise LoadError(f"{name}: {error}") from error
 
     def load() -> Service:
+        nonlocal sources
+        if sources.have_changed():
+            sources = open_sources(listed.given, options).named(name)
         # If other programs have since taken too much, it is sized again, to what they have left.
         return Service(sources, options, budget.at_start if need <= budget.now() else None)
 
