@@ -48,6 +48,7 @@ class Kernels(ABC):
     exact = False  # whether a row's bits are the same in any batch
     self_test = False  # whether it is checked against the reference before it serves
     plain_formats = False  # whether it rounds to a weight format exactly as the reference does
+    threads: int | None = None  # of the CPU, if it runs on threads of its own
     # The checks need examples large enough to be launched in every way that real work is.
     processors = 1  # among which it shares out a sequence's keys
     checked_outputs = 130  # a matrix with more is multiplied in the same way as one with this many

@@ -21,6 +21,7 @@ from tokenloom.devices.memory import free_memory, reserved_memory, return_freed_
 from tokenloom.errors import LoadError
 from tokenloom.model.loading import load_decoder
 from tokenloom.model.quantisation import bytes_read, choose_formats, formats_in
+from tokenloom.model.readers import ONE_READER, Readers
 from tokenloom.model.runner import Runner
 from tokenloom.options import Options
 from tokenloom_kernels.interface import Kernels
@@ -98,8 +99,13 @@ def build_runners(
 
     return_freed_memory()  # or the weights would settle in what the checks left, and look smaller
     before = reserved_memory(kernels.device)
+    readers = (
+        Readers.fitting(specs[0], kernels.threads, free - footprint.weights)
+        if kernels.threads
+        else ONE_READER
+    )
     decoders = [
-        load_decoder(model, kernels, min(sizes.context, model.spec.max_context), formats)
+        load_decoder(model, kernels, min(sizes.context, model.spec.max_context), formats, readers)
         for model, formats in models
     ]
     if cuda:

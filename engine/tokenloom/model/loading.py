@@ -21,6 +21,7 @@ from tokenloom.model.ends import CappedHead, Embedding, Head, ScaledEmbedding
 from tokenloom.model.experts import load_experts
 from tokenloom.model.gemma import NormedMixer, load_gemma_mlp
 from tokenloom.model.quantisation import Formats
+from tokenloom.model.readers import ONE_READER, Readers, reported
 from tokenloom.model.weight_reader import WeightReader
 from tokenloom_kernels.interface import Kernels
 from tokenloom_weights.spec import (
@@ -44,21 +45,26 @@ MLPS: dict[type, Callable[[Any, WeightReader], FeedForward]] = {
 }
 
 
-def load_decoder(weights: Weights, kernels: Kernels, context: int, formats: Formats) -> Decoder:
+def load_decoder(
+    weights: Weights, kernels: Kernels, context: int, formats: Formats, readers: Readers = ONE_READER
+) -> Decoder:
     """`context` is the most positions that it will be asked for. `formats` says which matrices to round."""
     spec = weights.spec
     read = WeightReader(weights, kernels, formats, context, spec.modules())
-    table, gain = read.embedding(), spec.embedding_gain
-    head = table if spec.tied_head else read.matrix("head")
+    with readers.at_work() as pool:
+        ends = [pool.submit(read.embedding)] + ([] if spec.tied_head else [pool.submit(read.matrix, "head")])
+        layers = [
+            pool.submit(load_layer, at, layer, read.in_layer(at)) for at, layer in enumerate(spec.layers)
+        ]
+        loaded_layers, table, head = tuple(reported(layers)), ends[0].result(), ends[-1].result()
+    gain = spec.embedding_gain
     return Decoder(
         spec=spec,
         kernels=kernels,
         embedding=Embedding(table) if gain == 1 else ScaledEmbedding(table, gain),
         head=Head(head) if spec.logit_cap is None else CappedHead(head, spec.logit_cap),
         positions=read.matrix("positions") if spec.learned_positions else None,
-        layers=tuple(
-            load_layer(index, layer, read.in_layer(index)) for index, layer in enumerate(spec.layers)
-        ),
+        layers=loaded_layers,
         final_norm=read.norm("final_norm", gain=spec.logit_gain),  # which the head passes on
     )
 

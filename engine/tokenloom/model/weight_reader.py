@@ -1,7 +1,9 @@
 """Reads a model's tensors by name, and hands them over as a back end's matrices and norms."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from threading import Lock
 from typing import Self
 
 import numpy as np
@@ -32,6 +34,7 @@ class WeightReader:
     # What several layers use is made once, and kept here.
     rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
     shared: dict[str, list[Matrix]] = field(default_factory=dict)
+    locks: defaultdict[str, Lock] = field(default_factory=lambda: defaultdict(Lock))  # one for each of those
 
     def in_layer(self, index: int) -> Self:
         return replace(self, layer=index)
@@ -55,16 +58,18 @@ class WeightReader:
         return tuple(Stack(matrix, experts, part.outputs // experts) for matrix, part in matrices)
 
     def embedding(self) -> Matrix:
-        if "embed" not in self.shared:
-            self.shared["embed"] = [self.outside_layers().matrix("embed")]
+        with self.locks["embed"]:
+            if "embed" not in self.shared:
+                self.shared["embed"] = [self.outside_layers().matrix("embed")]
         return self.shared["embed"][0]
 
     def layer_share(self, name: str, by_inputs: bool) -> Matrix:
         """This layer's share of a matrix that holds every layer's, side by side or one after another."""
-        if name not in self.shared:
-            (part,) = self.formats[name]
-            shares = cut(part.read(), len(self.weights.spec.layers), by_inputs)
-            self.shared[name] = [self._pack(share, None, part.format) for share in shares]
+        with self.locks[name]:
+            if name not in self.shared:
+                (part,) = self.formats[name]
+                shares = cut(part.read(), len(self.weights.spec.layers), by_inputs)
+                self.shared[name] = [self._pack(share, None, part.format) for share in shares]
         assert self.layer is not None
         return self.shared[name][self.layer]
 
@@ -79,8 +84,9 @@ class WeightReader:
 
     def rotary_table(self, rotary: Rotary) -> Tensor:
         """Layers that turn alike share one table."""
-        if rotary not in self.rotary_tables:
-            self.rotary_tables[rotary] = rotary_table(rotary, self.context).to(self.kernels.device)
+        with self.locks["rotary"]:
+            if rotary not in self.rotary_tables:
+                self.rotary_tables[rotary] = rotary_table(rotary, self.context).to(self.kernels.device)
         return self.rotary_tables[rotary]
 
     def _full(self, name: str) -> str:

@@ -42,7 +42,8 @@ class CpuKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)
-        self._team = Team(threads or usable_cores(), DTYPE_TAGS[dtype])
+        self.threads: int = threads or usable_cores()
+        self._team = Team(self.threads, DTYPE_TAGS[dtype])
         self._assembler, self._arena = Assembler(self._team), Arena()
 
     def describe(self) -> str:

@@ -6,6 +6,7 @@ compiled once for each format, and a `dtype_tag`, which is a zero of that type, 
 
 import mmap
 import operator
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -66,13 +67,14 @@ class Arena:
     """Lays matrices end to end on huge pages, so that a step's walk through them seldom misses the TLB."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest, self._lock = torch.empty(0, dtype=torch.uint8), threading.Lock()
 
     def take(self, size: int) -> torch.Tensor:
         padded = round_up(size, CACHE_LINE)
-        if padded > len(self._rest):
-            self._rest = untouched(round_up(max(padded, ARENA_CHUNK), HUGE_PAGE), huge=True)
-        taken, self._rest = self._rest[:size], self._rest[padded:]
+        with self._lock:
+            if padded > len(self._rest):
+                self._rest = untouched(round_up(max(padded, ARENA_CHUNK), HUGE_PAGE), huge=True)
+            taken, self._rest = self._rest[:size], self._rest[padded:]
         return taken
 
 
