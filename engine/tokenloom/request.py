@@ -42,6 +42,7 @@ class Request:
     max_tokens: int  # at least 1, and no more than the context has room for
     scope: bytes = bytes(32)  # it shares cached blocks only with requests of the same scope
     seed: int = 0
+    job: object = field(default_factory=object)  # the same for requests that one caller made together
     choice: int = 0  # which of its prompt's choices it is
     end_tokens: frozenset[int] = frozenset()
     grammar: Grammar | None = None

@@ -17,6 +17,7 @@ ARRIVAL = st.tuples(
     st.lists(st.integers(0, 2), min_size=1, max_size=4),
     st.integers(1, 11),
     st.booleans(),
+    st.sampled_from([None, None, 1, 2]),  # a job that it belongs to
     st.dictionaries(st.integers(1, 12), st.sampled_from(["edge", "recent", "latest", "setup"]), max_size=3),
 )
 ACTION = st.one_of(
@@ -45,7 +46,9 @@ def test_every_live_request_finishes_rightly_and_no_block_leaks(
         loop = Loop(pages, step_tokens, min(step_tokens, 4), bool(reuse), guess_seed, kind, disk=disk)
         for action in actions:
             if isinstance(action, tuple):
-                loop.add(ask(action[0] + action[1], *action[2:4], landmarks=action[4]))
+                stem, rest, max_tokens, priority, job, landmarks = action
+                more = {"job": job or object(), "choice": job or 0, "landmarks": landmarks}
+                loop.add(ask(stem + rest, max_tokens, priority, **more))
             elif action == "forget":
                 loop.scheduler.forget(bytes(32))
             elif action in ("step", "fail"):

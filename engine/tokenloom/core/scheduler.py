@@ -14,6 +14,8 @@ from collections.abc import Iterator
 
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
+from tokenloom.core.shares import TURN, claims
+from tokenloom.core.tokens import tokens_of
 from tokenloom.plan import Chunk, ChunkResult
 from tokenloom.request import FinishReason, Outcome, Request, TokenEvent
 
@@ -41,12 +43,13 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence(request, list(request.prompt), self.cache.new_table(request))
+        self.waiting[request.id] = Sequence(request, tokens_of(request), self.cache.new_table(request))
 
     def plan(self) -> list[Chunk]:
         self.cache.expire()
         self._make_room()
         self._admit()
+        self._settle_claims()
         # One token for each sequence always fits. Those go first, so that a long prompt never stops a stream.
         chunks, behind = [], []
         for sequence in self.running.values():
@@ -130,42 +133,72 @@ class Scheduler:
         for sequence in outgrown:
             tokens = len(sequence.tokens)
             while sequence.request.id in self.running and not self.cache.grow(sequence.table, tokens):
-                self._preempt_newest()
+                self._preempt(next(reversed(self.running.values())))
 
-    def _preempt_newest(self) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """Its blocks stay cached until they are needed, so it seldom starts again from nothing."""
-        request_id, sequence = self.running.popitem()
+        del self.running[sequence.request.id]
         self._publish(sequence)
         self.cache.release(sequence.table, sequence.tokens)
         sequence.computed = 0
-        self.waiting = {request_id: sequence, **self.waiting}
+        self._put_first(sequence)
         self.preemptions += 1
+
+    def _put_first(self, sequence: Sequence) -> None:
+        self.waiting = {sequence.request.id: sequence, **self.waiting}
 
     def _admit(self) -> None:
         """Moves sequences from waiting to running, while both the step and the pool have room."""
+        if len(self.running) == self.max_running:
+            return
         for sequence in sorted(self.waiting.values(), key=self._lane):
-            lane = self._lane(sequence)
-            tokens_ahead = sum(
-                other.pending
-                for other in self.running.values()
-                if other.pending == 1 or self._lane(other) <= lane
-            )
-            if len(self.running) == self.max_running or tokens_ahead >= self.step_tokens:
-                break
-            for other in self.running.values():
-                self._publish(other)
-            # The cache holds no logits, so it can stand in only for the tokens before the first output.
-            table, tokens, reusable = sequence.table, sequence.tokens, sequence.first_output
-            match = self.cache.match(table, tokens, reusable)
-            if self._twin_is_ahead(sequence, match):
-                continue
-            if not self.cache.fits(match, len(tokens)):
+            if self._step_is_full(sequence) or not self._find_room(sequence):
                 break  # those behind it wait too, or a long prompt might never get in
-            sequence.computed = self.cache.admit(table, match, tokens, reusable)
-            if sequence.started is None:
-                sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
-                sequence.found_tokens = table.found
-            self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+
+    def _settle_claims(self) -> None:
+        """Preempts the sequences that must give way to one that waits. `shares.py` says which those are."""
+        while self.waiting:
+            found = claims(self.waiting.values(), self.running.values())
+            if (claim := min(found, key=lambda each: self._lane(each.newcomer), default=None)) is None:
+                return
+            newcomer, holder = claim
+            if len(self.running) < self.max_running and self._step_is_full(newcomer):
+                return  # it lacks only its turn, which will come
+            if not self._find_room(newcomer):
+                holder.stays_until = holder.computed + TURN
+                self._preempt(holder)
+                self._put_first(newcomer)  # if it needs more room still, nobody takes back what was freed
+                if not self._find_room(newcomer):
+                    continue
+            if newcomer.request.id in self.waiting:
+                return  # it is waiting for a twin
+
+    def _step_is_full(self, sequence: Sequence) -> bool:
+        """Whether those that are served before this sequence would leave it no tokens."""
+        lane, running = self._lane(sequence), self.running.values()
+        ahead = sum(other.pending for other in running if other.pending == 1 or self._lane(other) <= lane)
+        return ahead >= self.step_tokens
+
+    def _find_room(self, sequence: Sequence) -> bool:
+        """Starts a waiting sequence, unless it had better wait for a twin. False if there is no room."""
+        if len(self.running) == self.max_running:
+            return False
+        for other in self.running.values():
+            self._publish(other)
+        # The cache holds no logits, so it can stand in only for the tokens before the first output.
+        table, tokens, reusable = sequence.table, sequence.tokens, sequence.first_output
+        match = self.cache.match(table, tokens, reusable)
+        if self._twin_is_ahead(sequence, match):
+            return True
+        if not self.cache.fits(match, len(tokens)):
+            return False
+        sequence.computed = self.cache.admit(table, match, tokens, reusable)
+        sequence.stays_until = max(sequence.stays_until, sequence.computed + 1)
+        if sequence.started is None:
+            sequence.started, sequence.cached_tokens = time.perf_counter(), sequence.computed
+            sequence.found_tokens = table.found
+        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        return True
 
     def _waiting_texts(self, beside: Sequence) -> Iterator[list[int]]:
         return (each.tokens for each in self.waiting.values() if each.table.scope == beside.table.scope)

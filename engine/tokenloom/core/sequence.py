@@ -18,6 +18,7 @@ class Sequence:
     cached_tokens: int = 0  # of the prompt, when it was first admitted
     found_tokens: int = 0
     scored: int = 0  # rows of the prompt whose logits have been read
+    stays_until: int = 0  # it gives way to no newcomer before it has computed so many tokens
     drafted: int = 0
     accepted: int = 0
     started: float | None = None
