@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from driving import random_tokens, request
-from tokenloom.decoding.lookup import LONGEST_SOUGHT, SEARCHED_A_STEP, LookupDrafter, Repeats
+from tokenloom.decoding.lookup import LONGEST_SOUGHT, SEARCHED_A_STEP, LookupDrafter, Opening, Repeats
 
 # The bytes of these ids stand in one another too, at other places.
 TOKENS = st.lists(st.sampled_from([0, 1, 128, 129, 2**14, 2**14 + 128, 2**20]), max_size=30)
@@ -16,8 +16,7 @@ FEW_TOKENS = st.lists(st.integers(0, 1), max_size=30)
 
 @given(TOKENS | FEW_TOKENS, TOKENS | FEW_TOKENS)
 def test_the_longest_repeated_end_is_found_where_it_first_stands(prompt, reply):
-    repeats, text = Repeats(), "".join(map(chr, prompt))
-    repeats.extend(prompt)
+    repeats, text = Repeats(Opening(prompt)), "".join(map(chr, prompt))
     for token in reply:
         repeats.append(token)
         text += chr(token)
@@ -27,8 +26,7 @@ def test_the_longest_repeated_end_is_found_where_it_first_stands(prompt, reply):
 
 def test_a_match_is_followed_past_the_longest_that_is_sought():
     passage = list(range(3 * LONGEST_SOUGHT))
-    repeats = Repeats()
-    repeats.extend(passage + passage[: 2 * LONGEST_SOUGHT])
+    repeats = Repeats(Opening(passage + passage[: 2 * LONGEST_SOUGHT]))
     repeats.append(2 * LONGEST_SOUGHT)
     assert (repeats.length, repeats.end) == (LONGEST_SOUGHT + 1, 2 * LONGEST_SOUGHT + 1)
 
@@ -74,3 +72,13 @@ def test_a_batch_shares_its_searching_and_each_sequence_still_finds_its_copy(mon
     assert len(searched) == searches
     write(range(500, 508))
     assert drafter.offer(sequence, 2, 0).tokens == [508, 509]
+
+
+@given(st.lists(st.integers(0, 1), min_size=100, max_size=160), st.integers(0, 100), st.integers(1, 30))
+def test_a_match_is_found_in_the_prompt_in_the_reply_or_across_the_two(tokens, edge, copied):
+    tokens = tokens + tokens[edge // 2 :][:copied]
+    repeats, text = Repeats(Opening(tokens[:edge])), "".join(map(chr, tokens))
+    repeats.extend(tokens[edge:])
+    length = max(n for n in range(LONGEST_SOUGHT + 1) if text[len(text) - n :] in text[:-1])
+    assert (repeats.length, repeats.end) == (length, text.find(text[len(text) - length :]) + length)
+    assert list(map(repeats.token_at, range(repeats.size))) == tokens

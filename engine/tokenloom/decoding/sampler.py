@@ -9,7 +9,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary
 
-from tokenloom.decoding.penalties import Penalties, has_edits
+from tokenloom.decoding.penalties import Listed, Penalties, has_edits
+from tokenloom.decoding.per_prompt import PerPrompt
 from tokenloom.plan import Chunk, RowSampling, known_row
 from tokenloom.request import Request, SequenceView
 
@@ -25,6 +26,7 @@ def noise_key(request: Request, position: int) -> bytes:
 class Sampler:
     def __init__(self) -> None:
         self._penalties: WeakKeyDictionary[Request, Penalties] = WeakKeyDictionary()
+        self._listed = PerPrompt(Listed)
 
     def settings(
         self, chunks: Iterable[Chunk], sequences: Mapping[int, SequenceView]
@@ -46,7 +48,7 @@ class Sampler:
         params = request.params
         temperature = 1.0 if params.temperature is None else params.temperature
         if has_edits(request) and request not in self._penalties:
-            self._penalties[request] = Penalties(request)
+            self._penalties[request] = Penalties(request, self._listed.of(request))
         penalties = self._penalties.get(request)
         return RowSampling(
             temperature=temperature if temperature >= LOWEST_TEMPERATURE else 0.0,
