@@ -1,5 +1,6 @@
 """Watches a stream of text for any of a few strings, holding back whatever might be the start of one."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 
 
@@ -7,22 +8,30 @@ class Watcher:
     """However the text is cut, it finds the same string: the one that ends first, and then the longest."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._strings = tuple(strings)
+        self._strings = tuple(sorted(strings))
         self.held = ""
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """The text that is now safe to pass on, and the string found after it. What follows that is held."""
         if not self._strings:
             return text, None
-        text = self.held + text
-        found = [(at + len(string), at, string) for string in self._strings if (at := text.find(string)) >= 0]
-        if found:
-            end, start, string = min(found)
-            self.held = text[end:]
-            return text[:start], string
-        safe = min((possible_start(text, string) for string in self._strings), default=len(text))
+        text, searched = self.held + text, len(self.held)
+        for end in range(searched + 1, len(text) + 1):
+            if text.endswith(self._strings, 0, end):
+                string = max((each for each in self._strings if text.endswith(each, 0, end)), key=len)
+                self.held = text[end:]
+                return text[: end - len(string)], string
+        # Text that is passed on is never looked at again, so over a reply this costs one try a character.
+        safe = 0
+        while safe < len(text) and not self._begins_a_string(text[safe:]):
+            safe += 1
         self.held = text[safe:]
         return text[:safe], None
+
+    def _begins_a_string(self, text: str) -> bool:
+        """The strings that begin with a text come straight after it in sorted order."""
+        after = bisect_left(self._strings, text)
+        return after < len(self._strings) and self._strings[after].startswith(text)
 
 
 class Stops:
@@ -46,11 +55,3 @@ class Stops:
 
     def without_stand_ins(self, text: str) -> str:
         return text.translate(self._removed) if self._removed else text
-
-
-def possible_start(text: str, string: str) -> int:
-    """Where the longest end of `text` that `string` starts with begins."""
-    at = text.find(string[0], max(len(text) - len(string) + 1, 0))
-    while at >= 0 and not string.startswith(text[at:]):
-        at = text.find(string[0], at + 1)
-    return len(text) if at < 0 else at
