@@ -9,6 +9,8 @@ JSON_DEPTH = 96
 SCHEMA_DEPTH, SCHEMA_PARTS = 32, 5000
 PROMPT_CHARACTERS = 500_000
 CHARACTERS_A_TOKEN = 32  # times the context is the prompt's limit, where that is more
+# A text of more bytes than 500,000, and than this for each token of the context, is likely not to fit.
+USUAL_BYTES_A_TOKEN = 5
 MESSAGES, TOOLS = 10_000, 512
 CHOICES, TOP_LOGPROBS = 128, 20
 STOP_STRINGS, STOP_CHARACTERS, STOP_TOKENS = 64, 1000, 1000

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from tokenloom.errors import RequestError
-from tokenloom.limits import PROMPT_CHARACTERS, require_short
+from tokenloom.limits import PROMPT_CHARACTERS
 from tokenloom.protocols.anthropic import MessagesPrompt
 from tokenloom.protocols.chat import ChatPrompt
 from tokenloom.protocols.wire import Body, Json, Many, json_response
@@ -26,8 +26,7 @@ def token_routes(prompts: PromptBuilder) -> APIRouter:
     @router.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
         if body.prompt is not None:
-            require_short(len(body.prompt), prompts.context, "prompt")
-            tokens = (tokenizer.encode_prompt if body.add_special_tokens else tokenizer.encode)(body.prompt)
+            tokens = prompts.encode(body.prompt, "prompt", bare=not body.add_special_tokens)
         elif body.messages:
             tokens = prompts.build(body.conversation()).tokens
         else:

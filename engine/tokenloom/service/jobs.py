@@ -22,6 +22,7 @@ from tokenloom.core.outbox import Courier
 from tokenloom.core.thread import EngineThread
 from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
+from tokenloom.service.scores import SharedScores
 from tokenloom.text.conversation import Conversation, Rules
 from tokenloom.text.layout import Layout, layout_of
 from tokenloom.text.prompt.builder import Prompt, PromptBuilder, PromptSource
@@ -70,8 +71,16 @@ class Job:
         of these requests. `emit` gets the same news as text. Each choice's last delta has a finish.
         """
 
+        scores = {
+            id(request.prompt): SharedScores(range(place, place + request.params.n), len(request.prompt))
+            for place, request in enumerate(self.writers)
+            if request.score_prompt
+        }
+
         def listen(event: TokenEvent) -> None:
-            emit(self.writers[event.request].delta(event))
+            delta, shared = self.writers[event.request].delta(event), scores.get(id(event.request.prompt))
+            for each in shared.pass_on(delta) if shared else (delta,):
+                emit(each)
 
         self._thread.submit(self.writers.keys(), listen, courier)
 
@@ -95,6 +104,7 @@ class JobBuilder:
         scope, tokenizer = scope_of(api_key, spec.params.cache_salt), self.prompts.tokenizer
         prediction = self.prompts.prediction(spec.params.prediction)  # a source of guesses, if there is one
         writers: dict[Request, ReplyWriter] = {}
+        job = object()  # by this the scheduler knows that the requests belong together
         for source in spec.prompts:
             prompt = self.prompts.build(self._arranged(source, spec))  # here it becomes token ids
             room = self.prompts.room_after(prompt)
@@ -122,10 +132,11 @@ class JobBuilder:
                     max_tokens=1 if spec.prompt_only else min(params.max_tokens or room, room),
                     scope=scope,
                     seed=seed,
+                    job=job,
                     choice=choice,
                     end_tokens=end_tokens,
                     grammar=new_grammar() if new_grammar else None,
-                    score_prompt=spec.score_prompt,
+                    score_prompt=spec.score_prompt and choice == 0,
                     traced=spec.traced,
                     prediction=prediction,
                     landmarks=landmarks,
@@ -148,12 +159,14 @@ class JobBuilder:
         )
 
     def _arranged(self, source: PromptSource, spec: JobSpec) -> PromptSource:
-        if isinstance(source, Conversation) or not (spec.suffix or spec.bare):
+        if isinstance(source, Conversation | Prompt) or not (spec.suffix or spec.bare):
             return source
-        limits.require_short(len(source) + len(spec.suffix), self.prompts.context, "prompt")
-        if spec.suffix:
-            return self._infill.prompt(source if isinstance(source, str) else list(source), spec.suffix)
-        return self.prompts.tokenizer.encode(source) if isinstance(source, str) else source
+        prompts, text = self.prompts, source if isinstance(source, str) else ""
+        if not spec.suffix:
+            return Prompt(prompts.encode(text, "prompt", bare=True)) if text else source
+        limits.require_short(len(source) + len(spec.suffix), prompts.context, "prompt")
+        prompts.refuse_far_too_long(prompts.tokenizer.guard(text + spec.suffix), "prompt")
+        return self._infill.prompt(source if isinstance(source, str) else list(source), spec.suffix)
 
     def _end_tokens(self, params: SamplingParams, infill: bool) -> frozenset[int]:
         own = self.end_tokens | self._infill.end_tokens if infill else self.end_tokens

@@ -22,6 +22,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 PLAIN_NAME = re.compile(r"[\w$.-]*")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+# A long text is counted in parts of so many characters. A cut may split a word or a control token, which
+# makes a few tokens of one, so far more than those few are taken off each part's count.
+PART_CHARACTERS, TOKENS_A_CUT = 16_384, 64
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the rest from U+0100 up.
 PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -37,6 +40,11 @@ def well_formed(text: str) -> str:
 
 def any_of(texts: list[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def first_letters(texts: list[str]) -> re.Pattern[str]:
+    """Matches the first letter of any of these. A search is quick if its pattern starts with a letter."""
+    return re.compile(f"(?:{any_of(list({text[0] for text in texts}))})(?<=(?={any_of(texts)})(?s:.))")
 
 
 class Tokenizer:
@@ -61,8 +69,9 @@ class Tokenizer:
         self._mark = secrets.token_hex(8)
         self._aliases = {text: f"<{self._mark}:{index}>" for index, text in self.control.items()}
         self._control_text = re.compile(any_of(list(self.control.values())))
-        self._starts_control = re.compile(f"(?=(?:{self._control_text.pattern}))(?s:.)")
-        self._starts_special = re.compile(f"(?=(?:{any_of(list(self.special.values()))}))(?s:.)")
+        self._starts_control = first_letters(list(self.control.values()))
+        self._starts_special = first_letters(list(self.special.values()))
+        self._swallows_space = any(token.lstrip or token.rstrip for token in added.values())
         for token in config.get("added_tokens", []):
             token["content"] = self._aliases.get(token["content"], token["content"])
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(config))
@@ -82,10 +91,29 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds no tokens of its own."""
-        text = self.unguard(self._control_text.sub(lambda found: self._aliases[found[0]], well_formed(text)))
-        # The batch form lets go of the interpreter lock while it works.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
-        return [self._real_ids.get(index, index) for index in encoding.ids]
+        return [self._real_ids.get(index, index) for index in self._encoding(self._aliased(text)).ids]
+
+    def surely_exceeds(self, text: str, most: int) -> bool:
+        """Whether `encode` would give more than so many tokens. If it is close, the answer may be False.
+
+        The library takes about 100 bytes for each character that it is given. This gives it a part at a
+        time, and stops as soon as the answer is known.
+        """
+        text, count = self._aliased(text), 0
+        for start in range(0, len(text), PART_CHARACTERS):
+            part = text[start : start + PART_CHARACTERS]
+            # Some control tokens take in all the white space beside them, even if it is in another part.
+            count += len(self._encoding(part.strip() if self._swallows_space else part)) - TOKENS_A_CUT
+            if count > most:
+                return True
+        return False
+
+    def _aliased(self, text: str) -> str:
+        return self.unguard(self._control_text.sub(lambda found: self._aliases[found[0]], well_formed(text)))
+
+    def _encoding(self, aliased: str) -> tokenizers.Encoding:
+        """The batch form lets go of the interpreter lock while it works."""
+        return self._inner.encode_batch_fast([aliased], add_special_tokens=False)[0]
 
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt: control tokens count, and it begins as the model expects, but never twice."""
