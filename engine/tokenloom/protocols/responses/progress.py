@@ -3,13 +3,40 @@
 A progress follows one call. It takes the pieces of the model's JSON, and gives events for them.
 """
 
+import json
 from collections.abc import Iterator
-from contextlib import suppress
 
-from pydantic_core import from_json
-
-from tokenloom.protocols.custom_tools import InputReader
+from tokenloom.protocols.custom_tools import CHARACTERS, InputReader
 from tokenloom.protocols.wire import Json
+
+LAST_VALUE = 5  # a patch has three keys, each with a string, so this is the number of its last string
+
+
+class Strings:
+    """Picks the strings out of JSON that arrives in pieces. It never goes back over what it has read."""
+
+    def __init__(self) -> None:
+        self._unread, self._inside = "", False
+        self._count = 0
+        self.in_list = False  # where the latest string stands
+
+    def feed(self, piece: str) -> Iterator[tuple[int, str]]:
+        """The new text of each string, with the string's number. Keys count too, and the first is 0."""
+        self._unread += piece
+        while self._unread:
+            if not self._inside:
+                marks, quote, self._unread = self._unread.partition('"')
+                self.in_list = (self.in_list or "[" in marks) and "]" not in marks
+                if not quote:
+                    return
+            whole = CHARACTERS.match(self._unread)
+            assert whole
+            yield self._count, json.loads(f'"{whole[0]}"', strict=False)
+            self._unread = self._unread[whole.end() :]
+            self._inside = not self._unread.startswith('"')
+            if self._inside:
+                return
+            self._unread, self._count = self._unread[1:], self._count + 1
 
 
 class Progress:
@@ -29,13 +56,6 @@ class Progress:
 
     def finish(self, item: Json) -> Iterator[Json]:
         return iter(())
-
-    def _arguments(self, piece: str) -> Json:
-        """All that has been written, with the string that is still open."""
-        self._written += piece
-        with suppress(ValueError):
-            return from_json(self._written, allow_partial="trailing-strings")
-        return {}
 
 
 class FunctionProgress(Progress):
@@ -71,25 +91,27 @@ class CustomProgress(Progress):
 class ShellProgress(Progress):
     def __init__(self) -> None:
         super().__init__()
-        self._sent: list[str] = []  # of each command
+        self._strings = Strings()
+        self._commands: dict[int, int] = {}  # the index of each, by its number among the strings
 
     def grow(self, piece: str, whole: bool) -> list[Json]:
-        self.opening = {"action": {"commands": []}}
-        return list(self._catch_up(self._arguments(piece).get("commands", [])))
+        self.opening, events = {"action": {"commands": []}}, list[Json]()
+        for number, new in self._strings.feed(piece):
+            if not self._strings.in_list:  # the commands are the only list in these arguments
+                continue
+            is_new, index = (
+                number not in self._commands,
+                self._commands.setdefault(number, len(self._commands)),
+            )
+            if is_new:
+                events.append({"type": "shell_call_command.added", "command_index": index, "command": ""})
+            if new:
+                events.append({"type": "shell_call_command.delta", "command_index": index, "delta": new})
+        return events
 
     def finish(self, item: Json) -> Iterator[Json]:
-        yield from self._catch_up(commands := item["action"]["commands"])
-        for index, command in enumerate(commands):
+        for index, command in enumerate(item["action"]["commands"]):
             yield {"type": "shell_call_command.done", "command_index": index, "command": command}
-
-    def _catch_up(self, commands: list[str]) -> Iterator[Json]:
-        for index, command in enumerate(commands):
-            if index == len(self._sent):
-                self._sent.append("")
-                yield {"type": "shell_call_command.added", "command_index": index, "command": ""}
-            if new := command[len(self._sent[index]) :]:
-                self._sent[index] = command
-                yield {"type": "shell_call_command.delta", "command_index": index, "delta": new}
 
 
 class PatchProgress(Progress):
@@ -97,21 +119,29 @@ class PatchProgress(Progress):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sent = 0  # characters of the diff
+        self._strings = Strings()
+        self._before: list[list[str]] = [[] for _ in range(LAST_VALUE)]  # the pieces of each earlier string
 
     def grow(self, piece: str, whole: bool) -> list[Json]:
-        operation = self._arguments(piece)
+        diff = ""
+        for number, new in self._strings.feed(piece):
+            if number < LAST_VALUE:
+                self._before[number].append(new)
+            elif self._last_key == "diff":
+                diff += new
         # The item is announced with its path, which is known to be whole once the diff has begun after it.
-        begun = len(operation) == 3 and list(operation)[-1] == "diff" and operation["diff"]
-        if begun and not whole and not self.opening:
-            self.opening = {"operation": operation | {"diff": ""}}
-        return self._catch_up(operation.get("diff", "")) if self.opening else []
+        if diff and not whole and not self.opening:
+            texts = [*map("".join, self._before), ""]
+            self.opening = {"operation": dict(zip(texts[::2], texts[1::2], strict=True))}
+        return (
+            [{"type": "apply_patch_call_operation_diff.delta", "delta": diff}]
+            if diff and self.opening
+            else []
+        )
 
     def finish(self, item: Json) -> Iterator[Json]:
-        yield from self._catch_up(diff := item["operation"]["diff"])
-        yield {"type": "apply_patch_call_operation_diff.done", "diff": diff}
+        yield {"type": "apply_patch_call_operation_diff.done", "diff": item["operation"]["diff"]}
 
-    def _catch_up(self, diff: str) -> list[Json]:
-        new = diff[self._sent :]
-        self._sent += len(new)
-        return [{"type": "apply_patch_call_operation_diff.delta", "delta": new}] if new else []
+    @property
+    def _last_key(self) -> str:
+        return "".join(self._before[-1])

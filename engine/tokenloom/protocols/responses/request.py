@@ -21,11 +21,11 @@ from tokenloom.protocols.responses.history import History
 from tokenloom.protocols.responses.ids import is_reference, item_id, new_response_id
 from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.protocols.responses.toolbox import Toolbox
-from tokenloom.protocols.responses.truncation import refuse_compaction, truncated
+from tokenloom.protocols.responses.truncation import truncated, uncompacted
 from tokenloom.protocols.wire import Json, Many
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.text.conversation import Conversation, Message
-from tokenloom.text.prompt.builder import PromptBuilder
+from tokenloom.text.prompt.builder import PromptBuilder, PromptSource
 from tokenloom.text.prompt.members import member
 
 MOST_ITEMS = 10 * limits.MESSAGES  # one message may be many items
@@ -113,7 +113,7 @@ class Turn:
     body: ResponsesRequest  # with its settings as the history has left them
     items: list[Json]
     toolbox: Toolbox
-    conversation: Conversation
+    prompt: PromptSource
     store: ResponseStore
     scope: bytes
     erased: threading.Event
@@ -128,11 +128,11 @@ class Turn:
             thinking_budget=body.reasoning_budget,
         )
         return JobSpec(
-            [self.conversation],
+            [self.prompt],
             body.sampling(logprobs=body.top_logprobs if body.scored else None),
             rules,
             prompt_only=body.cap == 0 or body.prewarm,
-            streamed_tools=body.streamed_tools(self.conversation.tools),
+            streamed_tools=body.streamed_tools(self.toolbox.tools),
         )
 
     def adapter(self, job: Job) -> ResponsesAdapter:
@@ -167,10 +167,9 @@ def read_turn(
     settings = {name: getattr(body, name) | changes for name, changes in history.settings.items()}
     body = body.model_copy(update=settings)
     conversation = conversation_of(body, said, toolbox)
-    if body.truncation == "auto":
-        conversation = truncated(conversation, prompts)
-    refuse_compaction(body.context_management, conversation, prompts)
-    return Turn(body, [item for _, item in items], toolbox, conversation, store, scope, erased, session)
+    prompt = truncated(conversation, prompts) if body.truncation == "auto" else conversation
+    prompt = uncompacted(prompt, body.context_management, prompts)
+    return Turn(body, [item for _, item in items], toolbox, prompt, store, scope, erased, session)
 
 
 def conversation_of(body: ResponsesRequest, said: list[Message], toolbox: Toolbox) -> Conversation:

@@ -37,7 +37,7 @@ def response_routes(store: ResponseStore, prompts: PromptBuilder) -> APIRouter:
 
     @router.post("/input_tokens")
     def input_tokens(body: ResponsesRequest, key: Key) -> Json:
-        prompt = prompts.build(read_turn(body, key, store, prompts).conversation)
+        prompt = prompts.build(read_turn(body, key, store, prompts).prompt)
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
     @router.post("/compact")
