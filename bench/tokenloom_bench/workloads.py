@@ -12,6 +12,7 @@ from tokenloom_bench import prompts
 from tokenloom_bench.records import Ask, BenchError, Json
 
 WORDS = prompts.WORDS.split()
+NUMBERS = ("max_tokens", "temperature")  # the settings that a line may give in place of ours
 NAMES = ("synthetic", "agent", *prompts.PROMPTS)
 
 
@@ -106,6 +107,13 @@ def read_body(line: str, place: str) -> Json:
         body = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise BenchError(f"{place} is not JSON ({error}). Put one whole object on each line.") from error
+    if isinstance(body, dict):  # null is how a table's export writes a setting that was left out
+        body = {name: value for name, value in body.items() if value is not None}
+        for name in NUMBERS:
+            if type(value := body.get(name, 0)) not in (int, float):
+                raise BenchError(
+                    f"{place} has {json.dumps(value)} for {name}. Give a number, without quotes."
+                )
     match body:
         case {"messages": [{**first}, *_]} if isinstance(first.get("content") or "", str | list):
             return {name: value for name, value in body.items() if name != "prompt"}

@@ -138,6 +138,15 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         read_bodies(path)
 
 
+def test_a_null_setting_is_left_out_and_one_that_is_no_number_is_refused_by_its_line(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a", "max_tokens": null, "temperature": 0.5}')
+    (ask,) = open_workload(str(path), 8, 32).asks(random.Random(0), 1)
+    assert (ask.body["max_tokens"], ask.body["temperature"]) == (32, 0.5)
+    path.write_text('{"prompt": "a"}\n{"prompt": "a", "max_tokens": "12"}')
+    with pytest.raises(BenchError, match='line 2, has "12" for max_tokens'):
+        read_bodies(path)
+
+
 @pytest.mark.slow
 def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path):
     model = tiny("llama", max_position_embeddings=4096)
