@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, processors
 from scripted import save_family
 from serving import CHAT, TEXT, function, serve_here, user
 from tokenloom import RequestError, SamplingParams
-from tokenloom.decoding.penalties import Penalties
+from tokenloom.decoding.penalties import Listed, Penalties
 from tokenloom.options import Options
 from tokenloom.protocols.anthropic import MessagesRequest
 from tokenloom.protocols.chat import ChatRequest
@@ -67,9 +67,8 @@ def test_repeat_penalty_is_the_repetition_penalty_and_repeat_last_n_bounds_what_
 def test_the_penalties_window_covers_the_latest_of_prompt_reply_and_guesses(window):
     params = SamplingParams(repetition_penalty=2, frequency_penalty=1, repeat_last_n=window)
     prompt, reply, guessed = [1, 2, 3], [3, 4, 4], (5, 4)
-    tokens, divisors, shifts = Penalties(Request(prompt=prompt, params=params, max_tokens=9)).edits(
-        prompt + reply, guessed
-    )
+    request = Request(prompt=prompt, params=params, max_tokens=9)
+    tokens, divisors, shifts = Penalties(request, Listed(request)).edits(prompt + reply, guessed)
     seen = [*prompt, *reply, *guessed][::-1][:window]
     assert {token for token, divisor in zip(tokens, divisors, strict=True) if divisor == 2} == set(seen)
     assert list(shifts) == [-seen[:5].count(token) for token in tokens]

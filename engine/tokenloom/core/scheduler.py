@@ -5,7 +5,8 @@ that their keys and values are in the pool. The rest are `pending`. Each step sh
 so that the count chases the length. When it gets there, the step samples a new token, which is then pending.
 
 That is the only rule, for a prompt as for a reply. A long prompt takes several steps, and a hit in the prefix
-cache starts the count ahead. A preempted sequence starts again from whatever is still cached.
+cache starts the count ahead. A sequence is preempted when the pool is full, or to give a newcomer its share.
+It starts again from whatever is still cached.
 """
 
 import logging
@@ -133,7 +134,10 @@ class Scheduler:
         for sequence in outgrown:
             tokens = len(sequence.tokens)
             while sequence.request.id in self.running and not self.cache.grow(sequence.table, tokens):
-                self._preempt(next(reversed(self.running.values())))
+                self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        self._preempt(next(reversed(self.running.values())))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its blocks stay cached until they are needed, so it seldom starts again from nothing."""

@@ -22,7 +22,12 @@ class Claim(NamedTuple):
 
 def claims(waiting: Iterable[Sequence], running: Collection[Sequence]) -> Iterator[Claim]:
     """The holder is the newest sequence of the job that has the most places."""
-    places = Counter([each.request.job for each in running])
+    jobs = [each.request.job for each in running]
+    if len(set(jobs)) == len(jobs):  # as is usual, no job has a place to spare
+        waiting = [each for each in waiting if each.request.params.priority]
+        if not waiting:
+            return
+    places = Counter(jobs)
 
     def richest(holders: list[Sequence]) -> tuple[Sequence | None, int]:
         holder = max(reversed(holders), key=lambda each: places[each.request.job], default=None)
@@ -35,5 +40,5 @@ def claims(waiting: Iterable[Sequence], running: Collection[Sequence]) -> Iterat
         request = newcomer.request
         if ordinary and request.params.priority and ordinary_places > places[request.job]:
             yield Claim(newcomer, ordinary)
-        elif anybody and most_places > 1 and most_places > places[request.job] + 1:
+        elif anybody and most_places > places[request.job] + 1:
             yield Claim(newcomer, anybody)
