@@ -1,5 +1,7 @@
 """How large a request may be. Each limit is well above what real clients send, and is checked first."""
 
+import re
+
 import numpy as np
 
 from tokenloom.errors import RequestError
@@ -7,6 +9,7 @@ from tokenloom.errors import RequestError
 BODY_BYTES = 8 << 20
 JSON_DEPTH = 96
 SCHEMA_DEPTH, SCHEMA_PARTS = 32, 5000
+PATTERN_PIECES = 2000
 PROMPT_CHARACTERS = 500_000
 CHARACTERS_A_TOKEN = 32  # times the context is the prompt's limit, where that is more
 # A text of more bytes than 500,000, and than this for each token of the context, is likely not to fit.
@@ -22,6 +25,12 @@ STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.
 def require_at_most(count: int, limit: int, what: str, field: str) -> None:
     if count > limit:
         raise RequestError(f"{field} has {count:,} {what}, and the limit is {limit:,}. Send fewer.", field)
+
+
+def require_simple_pattern(pattern: str, field: str) -> None:
+    """Along a run of pieces that may each be empty, a mask's time and memory grow with the run's square."""
+    pieces = sum(map(re.sub(r"\\.", "", pattern).count, "(?*{"))
+    require_at_most(pieces, PATTERN_PIECES, "groups and repetitions in one pattern", field)
 
 
 def too_deep(text: bytes) -> bool:

@@ -78,6 +78,8 @@ OVER = {
     "schema levels": (CHAT, lambda: formed(nested(limits.SCHEMA_DEPTH, lambda v: {"items": v})), "levels"),
     "schema parts": (CHAT, lambda: formed({"anyOf": [{}] * 10 * limits.SCHEMA_PARTS}), "parts"),
     "required": (CHAT, lambda: formed({"required": ["a"] * 10 * limits.SCHEMA_PARTS}), "parts"),
+    "pattern": (CHAT, lambda: formed({"pattern": "^" + "a?" * 10 * limits.PATTERN_PIECES}), "repetitions"),
+    "regex": (CHAT, lambda: HELLO | {"guided_regex": "a?" * 10 * limits.PATTERN_PIECES}, "repetitions"),
     "prompt": (TEXT, lambda: {"prompt": LONG}, "characters"),
     "chat": (CHAT, lambda: {"messages": user(LONG)}, "maximum context length is 15000 tokens"),
     "input": ("/v1/responses", lambda: {"input": LONG}, "characters"),

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import deepcopy
 from itertools import chain
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +18,8 @@ LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")  # `items` could be 
 SINGLES = ("items", "additionalItems", "additionalProperties")
 COMBINERS = {"anyOf", "oneOf", "allOf", "$ref", "patternProperties"}
 INDEX = re.compile("0|[1-9][0-9]{0,8}")
+MOST_COPIED = 3000  # parts of shared definitions, of which each argument needs its own copy
+NOTES = ("description", "title", "default", "examples")
 
 
 def children(schema: Schema) -> Iterator[tuple[Path, Schema]]:
@@ -53,6 +56,11 @@ def require_small(schema: Schema, field: str) -> None:
         level = [child for part in level for _, child in children(part)]
     # A reference makes a part of any object, wherever it is, and a dialect has other names for the children.
     limits.require_at_most(sum(1 for _ in objects(schema)), 2 * limits.SCHEMA_PARTS, "objects", field)
+    for part in objects(schema):
+        keyed = part.get("patternProperties")
+        for pattern in (part.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+            if isinstance(pattern, str):
+                limits.require_simple_pattern(pattern, field)
 
 
 def replaced(schema: Schema, path: Path, part: Schema) -> Schema:
@@ -96,6 +104,23 @@ def detached(schema: Schema, root: Schema, levels: int = limits.SCHEMA_DEPTH) ->
         holder: Any = copy if len(step) == 1 else copy[step[0]]
         holder[step[-1]] = detached(child, root, levels - 1) if levels else True
     return copy
+
+
+def standalone(part: dict[str, Any], root: Schema) -> tuple[dict[str, Any], int]:
+    """A copy that carries all that it refers to, and how many parts that came to."""
+    copy, names, definitions = deepcopy(part), dict[int, str](), dict[str, Schema]()
+    todo = [copy]
+    while todo:
+        for _, each in descendants(todo.pop()):
+            if (target := referent(each, root)) is None:
+                continue
+            if id(target) not in names:
+                name = names[id(target)] = str(len(names))
+                definitions[name] = deepcopy(target)
+                todo.append(definitions[name])
+            each["$ref"] = f"#/$defs/{names[id(target)]}"
+    copied = sum(1 for each in definitions.values() for _ in descendants(each))
+    return copy | {"$defs": definitions} if definitions else copy, copied
 
 
 def needs(part: dict[str, Any], root: Schema) -> Iterator[list[Schema]]:

@@ -20,14 +20,13 @@ from tokenloom.text.formats.values import (
     kind_of,
     member_schema,
 )
-from tokenloom.text.grammar.enforcer import MOST_COPIED, Enforcer, standalone
-from tokenloom.text.grammar.rule_book import RuleBook, digest, either, lexeme
-from tokenloom.text.schemas import Schema
+from tokenloom.text.grammar.enforcer import Enforcer
+from tokenloom.text.grammar.rule_book import JSON_KEY, RuleBook, digest, either, lexeme
+from tokenloom.text.schemas import MOST_COPIED, Schema, standalone
 
 OPTIONAL_BITS = 48  # any more optional arguments come last, as undeclared ones do, and might come twice
 COUNT = f"[{OPTIONAL_BITS}:64]"
 BARE_KEY = r"[^\s<>:,{}\[\]][^\n<>:,{}\[\]]*"
-JSON_KEY = r'"[^"\\\x00-\x1f\x7f]*"'
 # Only llguidance's own rules for JSON can enforce these.
 ON_KEYS = ("patternProperties", "minProperties", "maxProperties")
 

@@ -24,6 +24,7 @@ from tokenloom.text.grammar.enforcer import Enforcer
 from tokenloom.text.grammar.reply_rules import ReplyRules
 from tokenloom.text.grammar.rule_book import RuleBook
 from tokenloom.text.grammar.schema_rule import schema_rule
+from tokenloom.text.grammar.wide_objects import narrowed
 from tokenloom.text.layout import Layout
 from tokenloom.text.tokenizer import Tokenizer, well_formed
 
@@ -31,8 +32,13 @@ STACK_BYTES = 128 << 20  # it takes about 5 kB for each part on a path, and the 
 SIZING_A_STACK = threading.Lock()
 # An object's optional properties are all open at once, and each takes several of the parser's items.
 ITEMS = {"max_items_in_row": 5 * limits.SCHEMA_PARTS, "step_max_items": 100 * limits.SCHEMA_PARTS}
-LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=True, **ITEMS)
-CHECKING = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False, **ITEMS)
+# The lexer follows every value of an enum at once, and a mask that runs out of fuel fails its reply. This is
+# enough for the largest enum that passes the check. Much more would let a costly pattern hold up the engine.
+FUEL = {"initial_lexer_fuel": 2_000_000, "step_lexer_fuel": 2_000_000}
+LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=True, **ITEMS, **FUEL)
+CHECKING = LLParserLimits(
+    verbose_errors=False, precompute_large_lexemes=False, step_lexer_fuel=FUEL["step_lexer_fuel"], **ITEMS
+)
 
 
 class Vocabulary:
@@ -78,7 +84,9 @@ class Grammars:
         fault = self._fault = partial(fault_of, words)
         # Agents send the same tools every turn. The scope keeps one caller from timing another's.
         self._schema_rule = lru_cache(512)(
-            lambda text, strict, field, scope: schema_rule(text, strict, field, fault)
+            lambda text, strict, field, scope: schema_rule(
+                text, strict, field, lambda rule: fault(narrowed(rule))
+            )
         )
         self._arguments = lru_cache(limits.TOOLS)(self._argument_rules)
         self._matcher = lru_cache(16)(lambda lark, scope: LLMatcher(words, lark, log_level=0, limits=LIMITS))
@@ -106,7 +114,9 @@ class Grammars:
                 for each in ("", thought.padding)
             )
             limit = ThoughtLimit(budget, thought, begun_by_prompt, closing, padded, self._tokenizer.piece)
-        return lambda: Constraint(matcher.deep_copy(), prompt_length, self._ends, limit)
+        # Copies share one lexer, which stays failed once it has run out of fuel. So it is then dropped.
+        forget = self._matcher.cache_clear
+        return lambda: Constraint(matcher.deep_copy(), prompt_length, self._ends, limit, forget)
 
     def _lark(self, layout: Layout, scope: bytes) -> str:
         book, output = RuleBook(), layout.rules.output if layout.rules.calls != "required" else None
@@ -138,7 +148,8 @@ class Grammars:
             schema = standard(output.schema)
             if schema.get("properties") == {}:  # a tool may have no arguments, but nobody asks for no answer
                 del schema["properties"]
-            return self._schema_rule(json.dumps(schema), output.strict, output.field, scope)
+            return narrowed(self._schema_rule(json.dumps(schema), output.strict, output.field, scope))
+        limits.require_simple_pattern(output.regex, output.field)
         rule = f"/{regex_to_lark(well_formed(output.regex))}/"
         if fault := self._fault(rule):
             raise RequestError(f"{output.field} is not a usable regular expression: {fault}", output.field)

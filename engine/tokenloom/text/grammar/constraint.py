@@ -37,9 +37,15 @@ class ThoughtLimit:
 
 class Constraint:
     def __init__(
-        self, matcher: LLMatcher, prompt_length: int, end_tokens: frozenset[int], limit: ThoughtLimit | None
+        self,
+        matcher: LLMatcher,
+        prompt_length: int,
+        end_tokens: frozenset[int],
+        limit: ThoughtLimit | None,
+        on_failure: Callable[[], None],
     ) -> None:
         self._matcher, self._end_tokens, self._limit = matcher, end_tokens, limit
+        self._on_failure = on_failure
         self._start = self._committed = prompt_length
         self._branch: LLMatcher | None = None
         self._guessed: list[int] = []  # what the branch has read beyond the matcher
@@ -62,6 +68,7 @@ class Constraint:
             return None  # this row comes after a guess that can't be accepted
         mask = matcher.compute_bitmask()
         if matcher.is_error():  # it would allow the end token, which looks like a clean stop
+            self._on_failure()
             return bytes(len(mask))
         if self._limit and self._limit.near(len(tokens) + len(guessed) - self._start):  # noqa: SIM102
             if (token := self._limit.forced([*tokens[self._start :], *guessed])) is not None:

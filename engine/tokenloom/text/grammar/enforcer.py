@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 from typing import Any
 
 from tokenloom.text.conversation import Tool
 from tokenloom.text.formats.values import Branch
 from tokenloom.text.grammar.raw_strings import ON_STRINGS, string_lexeme
 from tokenloom.text.grammar.schema_rule import Fault, refusal, with_spaces
-from tokenloom.text.schemas import Schema, descendants, detached, referent
-
-MOST_COPIED = 3000  # parts of shared definitions, of which each argument needs its own copy
-NOTES = ("description", "title", "default", "examples")
+from tokenloom.text.grammar.wide_objects import narrowed
+from tokenloom.text.schemas import MOST_COPIED, NOTES, Schema, descendants, detached, standalone
 
 
 class Enforcer:
@@ -27,8 +24,9 @@ class Enforcer:
             {key: value for key, value in part.items() if key not in NOTES} if isinstance(part, dict) else {}
         )
         if (text := json.dumps(bare)) not in self._rules:
-            self._rules[text] = self._json_rule(json.dumps(root if part is root else self._alone(bare, root)))
-        return with_spaces(self._rules[text]) if spaced else self._rules[text]
+            rule = self._json_rule(json.dumps(root if part is root else self._alone(bare, root)))
+            self._rules[text] = narrowed(with_spaces(rule) if spaced else rule)
+        return self._rules[text]
 
     def _alone(self, part: dict[str, Any], root: Schema) -> Schema:
         if self._copied <= MOST_COPIED:
@@ -57,20 +55,3 @@ class Enforcer:
 
     def _compiles(self, lexeme: str) -> bool:
         return not self._fault(f"string\nstring[lazy]: {lexeme}")
-
-
-def standalone(part: dict[str, Any], root: Schema) -> tuple[dict[str, Any], int]:
-    """A copy that carries all that it refers to, and how many parts that came to."""
-    copy, names, definitions = deepcopy(part), dict[int, str](), dict[str, Schema]()
-    todo = [copy]
-    while todo:
-        for _, each in descendants(todo.pop()):
-            if (target := referent(each, root)) is None:
-                continue
-            if id(target) not in names:
-                name = names[id(target)] = str(len(names))
-                definitions[name] = deepcopy(target)
-                todo.append(definitions[name])
-            each["$ref"] = f"#/$defs/{names[id(target)]}"
-    copied = sum(1 for each in definitions.values() for _ in descendants(each))
-    return copy | {"$defs": definitions} if definitions else copy, copied

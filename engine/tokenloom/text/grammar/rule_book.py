@@ -3,6 +3,7 @@
 import hashlib
 
 ANYTHING = "(?s:.*)"
+JSON_KEY = r'"[^"\\\x00-\x1f\x7f]*"'
 
 
 class RuleBook(dict[str, str]):

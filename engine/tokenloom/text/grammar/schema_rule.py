@@ -1,12 +1,14 @@
 """Makes a grammar's rule of a JSON schema. What can't be enforced is refused by its place, or let go."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenloom.errors import RequestError
 from tokenloom.text.formats.calls import SPACE
 from tokenloom.text.formats.notations import to_json
+from tokenloom.text.formats.values import keyword
+from tokenloom.text.grammar.wide_objects import optional_count
 from tokenloom.text.schemas import (
     Path,
     Schema,
@@ -27,6 +29,7 @@ ONE_FORM = {
 SPACED = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": SPACE.replace("{0,", "{1,")}
 LOOSE = ONE_FORM | {"lenient": True, "coerce_one_of": True}
 MOST_REPAIRS = 8  # clashes between parts that are loosened before all of the schema is
+GROUP = 64  # parts that are compiled together, in the search for a faulty one
 # Of two that clash, the earlier is kept.
 KEYWORDS = """
     type $ref enum const properties required items prefixItems anyOf oneOf allOf additionalProperties
@@ -34,6 +37,9 @@ KEYWORDS = """
     pattern format minItems maxItems minProperties maxProperties $defs definitions
 """.split()  # noqa: SIM905
 ENDLESS = "it requires another of itself, so no value could end."
+# To demand one of an object's optional properties, llguidance writes the whole object again for each of them.
+MOST_DEMANDED = 100
+TOO_MANY = f"minProperties can't choose among more than {MOST_DEMANDED} optional properties."
 
 Fault = Callable[[str], str]  # why a rule doesn't compile, or nothing
 
@@ -54,14 +60,21 @@ def schema_rule(text: str, strict: bool, field: str, fault: Fault) -> str:
         if strict:
             raise refusal(field, path, ENDLESS)
         del part["$ref"]
+    for path, part in descendants(schema):
+        demands = keyword(part, "minProperties", int | float, 0) > len(keyword(part, "required", list, []))
+        if demands and optional_count(part) > MOST_DEMANDED:
+            if strict:
+                raise refusal(field, path, TOO_MANY)
+            del part["minProperties"]
     if not fault(rule := json_rule(schema, ONE_FORM)):
         return rule
     if strict:
         raise refusal(field, *locate(schema, schema, ONE_FORM, fault))
     if not fault(rule := json_rule(schema, LOOSE)):
         return rule
-    for _, part in descendants(schema):
-        drop_bad_keywords(part, schema, fault)
+    parts = [part for _, part in descendants(schema)]
+    for at in suspects([detached(part, schema, levels=0) for part in parts], LOOSE, fault):
+        drop_bad_keywords(parts[at], schema, fault)
     for _ in range(MOST_REPAIRS):
         if not fault(rule := json_rule(schema, LOOSE)):
             return rule
@@ -74,6 +87,15 @@ def schema_rule(text: str, strict: bool, field: str, fault: Fault) -> str:
 def refusal(field: str, path: Path, why: str) -> RequestError:
     where = ".".join([field, *map(str, path)])
     return RequestError(f"The schema at {where} can't be enforced: {why} Change it, or drop strict.", where)
+
+
+def suspects(parts: list[Schema], options: dict[str, Any], fault: Fault) -> Iterator[int]:
+    """The places of the parts that may be at fault. It is far quicker to compile them in groups."""
+    for start in range(0, len(parts), GROUP):
+        group = dict(enumerate(parts[start : start + GROUP], start))
+        together = {"type": "object", "properties": group, "required": list(map(str, group))}
+        if len(group) == 1 or fault(json_rule(together, options)):
+            yield from group
 
 
 def drop_bad_keywords(part: dict[str, Any], root: Schema, fault: Fault) -> None:
@@ -94,8 +116,10 @@ def locate(schema: Schema, root: Schema, options: dict[str, Any], fault: Fault) 
     def fault_of(part: Schema) -> str:
         return fault(json_rule(part if part is root else {"allOf": [detached(part, root)]}, options))
 
-    for step, child in children(schema):
-        if child is not False and fault_of(child):
+    steps = [(step, child) for step, child in children(schema) if child is not False]
+    for at in suspects([detached(child, root) for _, child in steps], options, fault):
+        step, child = steps[at]
+        if fault_of(child):
             path, why = locate(child, root, options, fault)
             return step + path, why
     return (), fault_of(schema)
