@@ -9,9 +9,13 @@ import pytest
 from llguidance import LLParserLimits
 
 from replies import DIGIT, END, STRING, Family, family_of, record
+from serving import SMOL
 from tokenloom import RequestError
-from tokenloom.text.conversation import Output
+from tokenloom.text.conversation import Output, Rules
 from tokenloom.text.grammar import compiler, wide_objects
+from tokenloom.text.layout import Layout
+from tokenloom.text.tokenizer import Tokenizer
+from tokenloom_weights.checkpoint import open_checkpoint
 
 FLAG = {"type": "boolean"}
 ROW = record(["c"], a=DIGIT, b=FLAG, c={"$ref": "#/$defs/unit"}, d=False, é=DIGIT, f={"enum": ["x", 1]})
@@ -73,10 +77,15 @@ def test_a_model_may_space_a_wide_object_its_own_way():
 
 
 def test_a_reply_gets_through_an_enum_of_50000_values():
-    generator, family = random.Random(0), family_of("supplied")
+    """It takes a real vocabulary, whose long tokens lead the lexer deep into the values."""
+    generator, tokenizer = random.Random(0), Tokenizer(open_checkpoint(SMOL).tokenizer_json)
     values = ["".join(generator.choices(ascii_lowercase, k=20)) for _ in range(50_000)]
-    constraint, tokens = answer(family, {"enum": values}), family.tokenizer.encode(json.dumps(values[-1]))
-    assert all(token in allowed(constraint, tokens[:at]) for at, token in enumerate([*tokens, END]))
+    layout = Layout("never", Rules(output=Output("format", {"enum": values}, strict=True)))
+    grammars = compiler.Grammars(tokenizer, tokenizer.size, frozenset([END]), frozenset())
+    constraint = grammars.compile(layout, 0, b"")()
+    tokens = [token for letter in json.dumps(values[-1]) for token in tokenizer.encode(letter)]
+    assert all(allowed(constraint, tokens[:at]) for at in range(len(tokens)))
+    assert allowed(constraint, tokens) == {END}
 
 
 @pytest.mark.parametrize("strict", [True, False])
