@@ -37,7 +37,7 @@ def response_routes(store: ResponseStore) -> APIRouter:
 
     @router.post("/input_tokens")
     def input_tokens(body: ResponsesRequest, key: Key, service: Served) -> Json:
-        prompt = service.prompts.build(read_turn(body, key, store, service.prompts).conversation)
+        prompt = service.prompts.build(read_turn(body, key, store, service.prompts).prompt)
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
     @router.post("/compact")
