@@ -25,7 +25,7 @@ def token_routes() -> APIRouter:
 
     @router.post("/tokenize")
     def tokenize(body: TokenizeRequest, service: Served) -> Response:
-        prompts, tokenizer = service.prompts, service.prompts.tokenizer
+        prompts = service.prompts
         if body.prompt is not None:
             tokens = prompts.encode(body.prompt, "prompt", bare=not body.add_special_tokens)
         elif body.messages:
