@@ -103,7 +103,7 @@ def serve_here(service, **options):
     shelf = (
         service
         if isinstance(service, Shelf)
-        else Shelf([Model(name=service.name, context=0, load=lambda: service)])
+        else Shelf([Model(name=service.name, context=0, load=lambda: service)]).load_first()
     )
     listener = socket.create_server(("127.0.0.1", 0))
     running = uvicorn.Server(

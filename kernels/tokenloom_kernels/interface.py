@@ -299,5 +299,8 @@ class Kernels(ABC):
         """
         return f"{type(self).__name__} {self.device.type} {self.dtype} {self.exact} {ARITHMETIC_REVISION}"
 
+    def prepare(self) -> None:  # noqa: B027
+        """Compiles what every step needs, or loads what was compiled before, so that no request waits."""
+
     def close(self) -> None:  # noqa: B027
         """Gives back threads or whatever else outlives the tensors."""

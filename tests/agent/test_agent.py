@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from serving import eventually, tokenloom
 from tokenloom.agent.outline import outline_of
-from tokenloom.cli import app
+from tokenloom.cli import program
 
 CUT_OFF = ("read", '{"path": "a.')
 
@@ -147,7 +147,7 @@ def test_only_the_default_model_is_rounded_and_kept_from_reasoning(
     command = import_module("tokenloom.cli.agent")
     monkeypatch.setattr(command, "child_server", child_server)
     monkeypatch.setattr(command, "unwind_on_signals", lambda: None)
-    done = CliRunner().invoke(app, ["agent", "The task.", "--dir", str(folder), *flags])
+    done = CliRunner().invoke(program(), ["agent", "The task.", "--dir", str(folder), *flags])
     assert done.exit_code == 0, done.output
     assert (*started, scripted.bodies[0].get("thinking_budget")) == expected
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from serving import CHAT, TEXT, TOKENLOOM, serve_here, user
 from tokenloom import LLM, LoadError
-from tokenloom.cli import app
+from tokenloom.cli import program
 from tokenloom.cli.serve import list_models
 from tokenloom.options import DEFAULT_MODEL, Listed, Options
 from tokenloom.service import stocking
@@ -24,7 +24,7 @@ TEMPLATE = "{% for message in messages %}[{{ message.content }}]{% endfor %}\n"
 
 
 def run(*arguments, **environment):
-    return CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False)
+    return CliRunner().invoke(program(), list(map(str, arguments)), env=environment, catch_exceptions=False)
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def server(tiny, tmp_path_factory):
         first._replace(defaults=defaults),
         Listed(str(tiny("gpt2")), Options(device="cpu", max_context=100), {}),
     ]
-    with closing(stocking.stock_shelf(listed, None)) as shelf, serve_here(shelf) as server:
+    with closing(stocking.stock_shelf(listed, None).load_first()) as shelf, serve_here(shelf) as server:
         server.shelf, server.names = shelf, [model.name for model in shelf.models]
         yield server
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tokenloom.cli import app
+from tokenloom.cli import program
 from tokenloom.devices.checks import check_kernels
 from tokenloom_kernels.cpu.backend import CpuKernels
 from tokenloom_kernels.formats import FORMATS
@@ -44,7 +44,7 @@ def failed_checks(operation, spec, when=lambda *arguments: True, int8_kv=False):
 
 
 def doctor(*flags):
-    done = CliRunner().invoke(app, ["doctor", "--device", "cpu", *flags])
+    done = CliRunner().invoke(program(), ["doctor", "--device", "cpu", *flags])
     return done.exit_code, dict(re.findall(r"^  (\w[\w ]*?)  +(ok|FAILED)", done.stdout, re.MULTILINE))
 
 

@@ -29,7 +29,7 @@ BODY = json.dumps(HELLO).encode()
 @pytest.fixture(scope="module")
 def shelf(tiny):
     listed = Listed(str(tiny("llama")), Options(device="cpu"), {})
-    with closing(stock_shelf([listed], "sentence-transformers/all-MiniLM-L6-v2")) as shelf:
+    with closing(stock_shelf([listed], "sentence-transformers/all-MiniLM-L6-v2").load_first()) as shelf:
         yield shelf
 
 
@@ -143,7 +143,8 @@ def test_a_package_that_cannot_be_written_to_compiles_and_says_so(tmp_path):
 from tokenloom.cli.starting import starting
 from tokenloom.options import Options
 with starting(Options()):
-    import tokenloom_kernels.cpu.backend  # which makes every kernel that is cached, and compiles the sampler
+    from tokenloom_kernels.cpu.backend import sampling  # which makes every kernel that is cached
+    sampling.compiled_sampler()
 """
     done = subprocess.run(
         [TOKENLOOM[0], "-c", program],

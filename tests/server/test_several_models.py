@@ -39,7 +39,9 @@ def alone(folders):
 
 @contextmanager
 def serving(folders, fit, options=OPTIONS):
-    with closing(stock_shelf([Listed(str(each), options, {}) for each in folders], None)) as shelf:
+    with closing(
+        stock_shelf([Listed(str(each), options, {}) for each in folders], None).load_first()
+    ) as shelf:
         for model in shelf.models:
             model.need = 1
         shelf._room = lambda: fit

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from tokenloom.cli import app
+from tokenloom.cli import program
 from tokenloom_weights.checkpoint import open_checkpoint
 
 
@@ -26,13 +26,13 @@ def snapshot(tmp_path, monkeypatch):
 
 
 def listed():
-    done = CliRunner().invoke(app, ["models"], catch_exceptions=False)
+    done = CliRunner().invoke(program(), ["models"], catch_exceptions=False)
     rows = [re.split(r"\s{2,}", line.removeprefix("owner/")) for line in done.stdout.splitlines()[1:]]
     return {name: cells for name, *cells in rows}
 
 
 def test_an_empty_cache_says_so(snapshot):
-    assert "There are no models in" in CliRunner().invoke(app, ["models"]).stderr
+    assert "There are no models in" in CliRunner().invoke(program(), ["models"]).stderr
 
 
 def test_each_model_has_its_verdict_whatever_is_wrong_with_the_others(snapshot, tiny):

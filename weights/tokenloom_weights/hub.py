@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from huggingface_hub import HfApi, ModelInfo, constants, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -17,15 +18,27 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
+from huggingface_hub.utils import (
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+)
 
 from tokenloom_weights.file_kinds import CONFIG, no_config, only_gguf
 from tokenloom_weights.folder import CHUNK_BYTES, MAX_HEADER_BYTES
 from tokenloom_weights.gguf_files.naming import GgufFiles, in_repository
-from tokenloom_weights.hub_cache import Snapshot, cache_of, has_whole_copy, open_cached
+from tokenloom_weights.hub_cache import Snapshot, cache_of, has_whole_copy, is_main, open_cached
 from tokenloom_weights.spec import CheckpointError
 
 LISTING_TIMEOUT_S = 5.0
+
+
+class Listing(NamedTuple):
+    name: str  # as the Hub spells it
+    commit: str
+    files: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -78,28 +91,33 @@ def open_repository(repo: str, tag: str | None) -> Snapshot | GgufFiles:
     except (HTTPError, OSError, ValueError) as error:  # ValueError: a Wi-Fi login page isn't JSON
         cached = open_cached(repo, tag, explain(repo, error))
         return cached if isinstance(cached, GgufFiles) else replace(cached, name=repo)  # as it was spelled
-    files = frozenset(sibling.rfilename for sibling in listing.siblings or ())
+    files = listing.files
     if tag or only_gguf(files):
         # The Hub ignores letter case and the cache doesn't, so two spellings would be two downloads.
-        repo = listing.id if listing.id.lower() == repo.lower() else repo
-        return in_repository(LiveSnapshot(repo, cache_of(repo) / "snapshots" / str(listing.sha), files), tag)
+        repo = listing.name if listing.name.lower() == repo.lower() else repo
+        return in_repository(LiveSnapshot(repo, cache_of(repo) / "snapshots" / listing.commit, files), tag)
     if CONFIG not in files:
         raise no_config(repo, files)
-    # Asking for the main branch, not a commit, makes the cache remember which commit to use offline.
-    return LiveSnapshot(repo, download(repo, CONFIG, commit=None).parent, files)
+    root = cache_of(repo) / "snapshots" / listing.commit
+    if not (is_main(root) and (root / CONFIG).is_file()):
+        # Asking for the main branch, not a commit, makes the cache remember which commit to use offline.
+        root = download(repo, CONFIG, commit=None).parent
+    return LiveSnapshot(repo, root, files)
 
 
-def list_repository(repo: str, patient: bool) -> ModelInfo:
+def list_repository(repo: str, patient: bool) -> Listing:
     """With patience, it is retried as the library retries a download."""
     timeout = constants.HF_HUB_ETAG_TIMEOUT
-    if not patient:
-        is_default = timeout == constants.DEFAULT_ETAG_TIMEOUT
-        return HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S if is_default else timeout)
-    reply = http_backoff(
-        "GET", f"{constants.ENDPOINT}/api/models/{repo}", headers=build_hf_headers(), timeout=timeout
-    )
+    if not patient and timeout == constants.DEFAULT_ETAG_TIMEOUT:
+        timeout = LISTING_TIMEOUT_S
+    url, ask = f"{constants.ENDPOINT}/api/models/{repo}", http_backoff if patient else get_session().request
+    reply = ask("GET", url, headers=build_hf_headers(), timeout=timeout)
     hf_raise_for_status(reply)
-    return ModelInfo(**reply.json())
+    match reply.json():
+        case {"id": str(name), "sha": str(commit)} as listing:
+            return Listing(name, commit, frozenset(each["rfilename"] for each in listing.get("siblings", ())))
+        case _:
+            raise ValueError("The reply is no listing.")
 
 
 def download(repo: str, file: str, commit: str | None) -> Path:

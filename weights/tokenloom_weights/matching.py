@@ -9,7 +9,9 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,10 +52,17 @@ class Recipe:
 
     def read(self) -> Tensor:
         tensors = [part.read().T if self.transposed else part.read() for part in self.parts]
-        return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
+        return tensors[0].contiguous() if len(tensors) == 1 else joined(tensors)
 
     def rounded_parts(self) -> tuple[()]:
         return ()
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """In memory from NumPy, which is used again for the next matrix. PyTorch's would mostly be new pages."""
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    memory = np.empty(sum(tensor.numel() for tensor in tensors) * dtype.itemsize, np.uint8)
+    return torch.cat(tensors, out=torch.from_numpy(memory).view(dtype).view(-1, *tensors[0].shape[1:]))
 
 
 AnyRecipe = Recipe | FloatExperts | Mxfp4Experts

@@ -1,5 +1,6 @@
 """What the text layer needs from a checkpoint: the tokenizer, chat templates and special tokens."""
 
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from tokenizers import Tokenizer
@@ -13,6 +14,15 @@ DEFAULT_TEMPLATE = "chat_template.jinja"
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
+@lru_cache(maxsize=1)
+def parsed(tokenizer_json: str) -> Tokenizer:
+    """Parsing takes up to a second, so the one that was checked last is kept for its use."""
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def tokenizer_json(folder: Folder) -> str:
     if TOKENIZER not in folder.files:
         raise folder.missing(
@@ -22,7 +32,7 @@ def tokenizer_json(folder: Folder) -> str:
         )
     text = folder.text(TOKENIZER)
     try:
-        Tokenizer.from_str(text)
+        parsed(text)
     except Exception as error:  # tokenizers raises nothing narrower
         raise folder.damaged(TOKENIZER, error) from error
     return text

@@ -1,35 +1,19 @@
 """The `tokenloom` command. A command imports the engine only once it runs, so that --help is quick."""
 
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from tokenloom.agent.events import AgentError
-from tokenloom.cli.agent import agent
-from tokenloom.cli.bench import bench
-from tokenloom.cli.chat import chat
-from tokenloom.cli.connect import connect
-from tokenloom.cli.doctor import doctor
-from tokenloom.cli.generate import generate
 from tokenloom.cli.help import GroupedCommand
-from tokenloom.cli.models import models
-from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
-from tokenloom.cli.trace import trace
 from tokenloom.errors import GenerationError, LoadError, RequestError
 from tokenloom_bench.records import BenchError
 
-app = typer.Typer(
-    help="A transformer inference engine, written from matrix multiplications up.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-for command in (serve, chat, generate, connect, models, agent, bench, trace, doctor):
-    app.command(cls=GroupedCommand)(command)
+COMMANDS = ("serve", "chat", "generate", "connect", "models", "agent", "bench", "trace", "doctor")
 
 
 def show_version(asked: bool) -> None:
@@ -40,7 +24,6 @@ def show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def before_any_command(
     version: Annotated[
         bool, typer.Option("--version", "-V", help="Show the version.", callback=show_version)
@@ -49,9 +32,26 @@ def before_any_command(
     pass
 
 
+def program(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+    """Each command is a function in the module of the same name."""
+    app = typer.Typer(
+        help="A transformer inference engine, written from matrix multiplications up.",
+        callback=before_any_command,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in commands:
+        app.command(cls=GroupedCommand)(getattr(import_module(f"tokenloom.cli.{name}"), name))
+    return app
+
+
 def main() -> None:
+    named = [name for name in sys.argv[1:2] if name in COMMANDS]  # then the others need not be imported
     try:
-        app(prog_name="tokenloom")
+        program(named or COMMANDS)(prog_name="tokenloom")
     except (LoadError, RequestError, GenerationError, AgentError, BenchError) as error:
         note(f"error: {error}", "red")
         sys.exit(1)

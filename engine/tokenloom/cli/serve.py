@@ -6,20 +6,26 @@ import re
 import socket
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tokenloom.cli.config import models_in_config, use_config
 from tokenloom.cli.flags import MODEL_HELP, SAMPLING, EmbeddingModel, flag, with_engine_flags
-from tokenloom.cli.starting import starting
+from tokenloom.cli.starting import starting, while_loading
 from tokenloom.cli.terminal import note, show_table
 from tokenloom.errors import LoadError
 from tokenloom.options import DEFAULT_MODEL, Listed, Options
 from tokenloom.params import SamplingParams
 from tokenloom.server.log import log_to_stderr, never_waiting_for_stderr
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from tokenloom.service.shelf import Shelf
 
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+")
 
@@ -67,6 +73,12 @@ def list_models(command: typer.Context, typed: list[str], options: Options) -> l
         SamplingParams(**sampling)  # only to refuse a value that is out of range
         listed.append(Listed(name, replace(options, **own), sampling))
     return listed
+
+
+def app_for(shelf: "Shelf") -> "ASGIApp":
+    from tokenloom.server.app import create_app
+
+    return create_app(shelf)
 
 
 @with_engine_flags
@@ -136,11 +148,6 @@ def serve(
     log_to_stderr()
     with ExitStack() as last_to_end, ExitStack() as stack:
         with starting(options):
-            from tokenloom.server.app import create_app
-            from tokenloom.server.guard import Access, guard
-            from tokenloom.server.process import Server, favour_the_engine, room_for_requests
-            from tokenloom.service.stocking import stock_shelf
-
             if replicas or ray_address:
                 from tokenloom.replicas.cluster import start_replicas
 
@@ -149,8 +156,13 @@ def serve(
                 )
                 shelf = None
             else:
+                from tokenloom.service.stocking import stock_shelf
+
                 shelf = stack.enter_context(closing(stock_shelf(listed, embedding_model)))
-                app, table = create_app(shelf), shelf.describe()
+                app = while_loading(shelf.load_first, partial(app_for, shelf))
+                table = shelf.describe()
+            from tokenloom.server.guard import Access, guard
+            from tokenloom.server.process import Server, favour_the_engine, room_for_requests
         favour_the_engine()
         last_to_end.enter_context(never_waiting_for_stderr())
         allowed = Access(

@@ -5,12 +5,15 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
 
 from tokenloom.options import Options
-from tokenloom_kernels.progress import log
+from tokenloom_kernels.progress import LOADING, log
 
+T = TypeVar("T")
 LINE_SECONDS = 5  # between two lines about one stage, where they go to a file
 ERASE_LINE = "\r\x1b[K"
 
@@ -32,12 +35,33 @@ class ProgressLine(logging.Handler):
             print(text, file=sys.stderr, flush=True)
 
 
+def while_loading(load: Callable[[], object], make: Callable[[], T]) -> T:
+    """Calls both. `make` runs as soon as `load` says that it waits for the threads which read the weights.
+
+    Those seldom need the interpreter lock, so this is the one time when Python's work costs nothing.
+    """
+    made = cache(make)
+
+    def on_progress(record: logging.LogRecord) -> bool:
+        if record.msg.startswith(LOADING):
+            made()
+        return True
+
+    log.addFilter(on_progress)
+    try:
+        load()
+    finally:
+        log.removeFilter(on_progress)
+    return made()
+
+
 @contextmanager
 def starting(options: Options) -> Iterator[None]:
     # PyTorch reads these as it is imported. Its idle threads would otherwise spin on the kernels' cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if options.threads:
         os.environ.setdefault("OMP_NUM_THREADS", str(options.threads))
+    sys.setswitchinterval(float(os.environ.get("SW", 5e-3)))
     gc.disable()  # a start makes half a million objects that all live on, and the collector would walk them
     log.addHandler(line := ProgressLine())
     log.setLevel(logging.DEBUG)

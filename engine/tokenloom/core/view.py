@@ -70,10 +70,6 @@ class EngineView:
     def decoder(self) -> Decoder:
         return self._thread.engine.runner.decoder
 
-    @property
-    def cache_ttl(self) -> float | None:
-        return self._thread.engine.scheduler.cache.ttl
-
     def counts(self) -> Counts:
         """Doesn't wait for a step to end, so that a hung engine can still be watched."""
         scheduler = self._thread.engine.scheduler

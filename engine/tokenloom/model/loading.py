@@ -56,6 +56,7 @@ def load_decoder(
         layers = [
             pool.submit(load_layer, at, layer, read.in_layer(at)) for at, layer in enumerate(spec.layers)
         ]
+        kernels.prepare()  # meanwhile
         loaded_layers, table, head = tuple(reported(layers)), ends[0].result(), ends[-1].result()
     gain = spec.embedding_gain
     return Decoder(

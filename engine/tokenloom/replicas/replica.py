@@ -36,7 +36,7 @@ class Replica:
             own = str(Path(folder, f"replica-{self._rank}"))
             listed = [each._replace(options=replace(each.options, cache_dir=own)) for each in listed]
         try:
-            self._shelf = stock_shelf(listed, embedding_model)
+            self._shelf = stock_shelf(listed, embedding_model).load_first()
         except LoadError as error:  # kept, so that it reaches the user as itself and not in Ray's traceback
             self._refusal = str(error)
             return

@@ -75,7 +75,7 @@ def create_app(shelf: Shelf) -> FastAPI:
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
     app.state.shelf = shelf
     handle_errors(app)
-    metrics, store = Metrics(shelf), ResponseStore(shelf.loaded[shelf.models[0]].view.cache_ttl)
+    metrics, store = Metrics(shelf), ResponseStore(shelf.cache_ttl)
     app.include_router(reply_routes(metrics, store))
     app.include_router(response_routes(store))
     app.include_router(status_routes(shelf, metrics, store))

@@ -32,6 +32,7 @@ class Embedder:
             self._model = open_encoder(model)
             self._kernels = open_kernels(options, torch.device("cpu"), torch.float32)
             self._encoder = Encoder(self._model, self._kernels)
+            self._kernels.prepare()
         except CheckpointError as error:
             raise LoadError(f"--embedding-model: {error}") from error
         self.name, self.spec = self._model.name, self._model.spec

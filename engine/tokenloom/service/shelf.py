@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from tokenloom.core.view import Totals
 from tokenloom.devices.memory import return_freed_memory
@@ -58,15 +58,23 @@ class Shelf:
         models: Sequence[Model],
         room: Callable[[], int] = lambda: 0,
         embedder: Embedder | None = None,
+        cache_ttl: float | None = None,
     ) -> None:
-        """Loads the first model. `room` says how many bytes the loaded ones may take together just now."""
-        self.models, self.embedder, self._room = models, embedder, room
-        self._loaded = [Stay(models[0], models[0].load())]
-        models[0].context = self.loaded[models[0]].context
-        self._joinable = {models[0]: self._loaded[0]}
+        """`room` says how many bytes the loaded ones may take together just now."""
+        self.models, self.embedder, self.cache_ttl, self._room = models, embedder, cache_ttl, room
+        self._loaded: list[Stay] = []
+        self._joinable: dict[Model, Stay] = {}
         self._turn = asyncio.Lock()
         self._loader = ThreadPoolExecutor(1, "tokenloom-loader")
         self._past = Totals()  # of the stays that have ended
+
+    def load_first(self) -> Self:
+        """Before the server starts."""
+        first = self.models[0]
+        service = first.load()
+        first.context, self._joinable[first] = service.context, Stay(first, service)
+        self._loaded.append(self._joinable[first])
+        return self
 
     def find(self, name: object) -> Model:
         """People type any name, so an unknown one gets the first model."""

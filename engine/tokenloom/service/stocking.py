@@ -20,16 +20,17 @@ from tokenloom.service.sources import Sources, as_load_errors, open_sources
 
 
 def stock_shelf(listed: Sequence[Listed], embedding_model: str | None) -> Shelf:
+    """Only the embedding model is loaded yet."""
     first = listed[0]
     embedder = Embedder(embedding_model, first.options) if embedding_model else None
     opened = with_own_names(listed, [open_sources(each.given, each.options) for each in listed])
     if len(listed) == 1:  # it is never unloaded, so there is nothing to plan
         load = partial(Service, opened[0], first.options)
         model = Model(name=opened[0].target.name, context=0, load=load, defaults=first.defaults)
-        return Shelf([model], embedder=embedder)
+        return Shelf([model], embedder=embedder, cache_ttl=first.options.cache_ttl)
     budget = Budget(opened[0].device, first.options)
     models = [planned(each, sources, budget) for each, sources in zip(listed, opened, strict=True)]
-    return Shelf(models, budget.now, embedder)
+    return Shelf(models, budget.now, embedder, first.options.cache_ttl)
 
 
 def with_own_names(listed: Sequence[Listed], opened: list[Sources]) -> list[Sources]:

@@ -5,15 +5,16 @@ is then ordinary text to it, and becomes the control token only if `encode` swap
 it does unless `guard` has marked that text as somebody's words.
 """
 
-import json
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 import tokenizers
 
 from tokenloom.errors import LoadError
+from tokenloom_weights.tokenizer_files import parsed
 
 # Its thread pool would spin on the cores that the kernels need.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -50,21 +51,19 @@ def first_letters(texts: list[str]) -> re.Pattern[str]:
 class Tokenizer:
     def __init__(self, tokenizer_json: str) -> None:
         try:
-            config = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
-            original = tokenizers.Tokenizer.from_str(json.dumps(config))
+            original = parsed(tokenizer_json)
         except Exception as error:  # the library raises nothing narrower
             raise LoadError(f"The model's tokenizer is not usable ({error}). Download it again.") from error
         added = original.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.control = self.special | {i: t.content for i, t in added.items() if MARKUP.fullmatch(t.content)}
-        self.size = max(original.get_vocab().values()) + 1
-        self._pieces = token_bytes(original, config)
+        # What a token stands for, which may be part of a character. A padding id stands for nothing.
+        self.piece = token_bytes(original)
         # SentencePiece writes a space before the first word, and takes it off again when decoding.
         plain = original.encode("a", add_special_tokens=False).ids
         self.leading_space = b"".join(map(self.piece, plain)).startswith(b" ")
         wrapped = original.encode("a").ids
         self.start_tokens = wrapped[: wrapped.index(plain[0])] if plain else []
-        del original
 
         self._mark = secrets.token_hex(8)
         self._aliases = {text: f"<{self._mark}:{index}>" for index, text in self.control.items()}
@@ -72,10 +71,8 @@ class Tokenizer:
         self._starts_control = first_letters(list(self.control.values()))
         self._starts_special = first_letters(list(self.special.values()))
         self._swallows_space = any(token.lstrip or token.rstrip for token in added.values())
-        for token in config.get("added_tokens", []):
-            token["content"] = self._aliases.get(token["content"], token["content"])
-        self._inner = tokenizers.Tokenizer.from_str(json.dumps(config))
         names = {index: self._aliases.get(token.content, token.content) for index, token in added.items()}
+        self._inner = renamed(original, names)
         self._real_ids = {self._inner.token_to_id(name): index for index, name in names.items()}
 
     def guard(self, text: str, markup: bool = True) -> str:
@@ -133,29 +130,42 @@ class Tokenizer:
         text = b"".join(map(self.piece, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.leading_space else text
 
-    def piece(self, token: int) -> bytes:
-        """What the token stands for, which may be part of a character. A padding id stands for nothing."""
-        return self._pieces.get(token, b"")
+
+def renamed(original: tokenizers.Tokenizer, names: dict[int, str]) -> tokenizers.Tokenizer:
+    """It encodes as the original does, and shares its vocabulary, but its added tokens have these names."""
+    tokenizer = tokenizers.Tokenizer(original.model)
+    if original.normalizer is not None:
+        tokenizer.normalizer = original.normalizer
+    if original.pre_tokenizer is not None:
+        tokenizer.pre_tokenizer = original.pre_tokenizer
+    added = sorted(original.get_added_tokens_decoder().items())
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(**token.__getstate__() | {"content": names[index]}) for index, token in added]
+    )
+    return tokenizer
 
 
-def token_bytes(tokenizer: tokenizers.Tokenizer, config: dict) -> dict[int, bytes]:
-    byte_level = "ByteLevel" in json.dumps([config.get("decoder"), config.get("pre_tokenizer")])
+def token_bytes(tokenizer: tokenizers.Tokenizer) -> Callable[[int], bytes]:
+    parts = (tokenizer.decoder, tokenizer.pre_tokenizer)
+    byte_level = any(b"ByteLevel" in part.__getstate__() for part in parts if part is not None)
+    model, added = tokenizer.model, tokenizer.get_added_tokens_decoder()
 
-    def spelled(piece: str) -> bytes:
+    @cache
+    def spelled(token: int) -> bytes:
+        if not 0 <= token < 2**32 or (piece := model.id_to_token(token)) is None:
+            return added[token].content.encode() if token in added else b""
         if byte_level and all(letter in BYTE_OF for letter in piece):
             return bytes(map(BYTE_OF.__getitem__, piece))
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    pieces = {index: spelled(piece) for piece, index in tokenizer.get_vocab(with_added_tokens=False).items()}
-    added = tokenizer.get_added_tokens_decoder().items()
-    return pieces | {index: token.content.encode() for index, token in added if index not in pieces}
+    return spelled
 
 
 def real_tokens(tokenizer_json: str) -> dict[str, int]:
     """Without the stand-ins that a GGUF file has for ids that no token takes."""
-    vocabulary = tokenizers.Tokenizer.from_str(tokenizer_json).get_vocab()
+    vocabulary = parsed(tokenizer_json).get_vocab()
     return {text: index for text, index in vocabulary.items() if text != f"[PAD{index}]"}
 
 

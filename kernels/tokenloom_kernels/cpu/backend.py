@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,10 @@ class CpuKernels(Kernels):
     @property
     def arithmetic(self) -> str:
         return f"{super().arithmetic} {FORM.name} {FORM.int8_levels}"
+
+    def prepare(self) -> None:
+        sampling.compiled_sampler()
+        self._team.run(np.zeros((0, 1), np.int64))
 
     def close(self) -> None:
         self._team.close()

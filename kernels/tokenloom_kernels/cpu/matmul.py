@@ -49,8 +49,9 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) 
     # A slab at a time, so that no second copy of a large matrix is ever held.
     for start in range(0, outputs, 16 * PANEL):
         slab = weight[start : start + 16 * PANEL].to(dtype)
-        slab = torch.nn.functional.pad(slab, (0, wide - inputs, 0, -len(slab) % PANEL)).contiguous()
-        strips = slab.view(torch.int32 if lane == 2 else dtype).unflatten(0, (-1, STRIP)).mT
+        if any(padding := (0, wide - inputs, 0, -len(slab) % PANEL)):  # padding by nothing would still copy
+            slab = torch.nn.functional.pad(slab, padding)
+        strips = slab.contiguous().view(torch.int32 if lane == 2 else dtype).unflatten(0, (-1, STRIP)).mT
         data[start // STRIP :][: len(strips)].view(strips.dtype)[..., 0].copy_(strips)
     return Matrix(FLOAT, data, padded_bias(bias, outputs), outputs, inputs)
 

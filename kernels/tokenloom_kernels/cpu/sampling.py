@@ -6,7 +6,7 @@ ceiling on its logit plus noise, and only those whose ceiling is over the best s
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ CEILING_BASE = np.float32((127 + UNIFORM_BITS) * math.log(2) + 0.001)  # the las
 def sample(logits: Tensor, batch: SampleBatch) -> Tensor:
     if logits.dtype != torch.float32 or logits.stride(1) != 1:
         logits = logits.float().contiguous()
-    picks = sample_rows(logits.data_ptr(), logits.stride(0), logits.shape[1], *arrays_of(batch))
+    picks = compiled_sampler()(logits.data_ptr(), logits.stride(0), logits.shape[1], *arrays_of(batch))
     return torch.from_numpy(picks)
 
 
@@ -54,8 +54,10 @@ def arrays_of(batch: SampleBatch) -> tuple[Any, ...]:
     )
 
 
-def compile_sampling(sources: str) -> Callable[..., NDArray[np.int32]]:
-    # With a signature it compiles now, and not when the first request needs it.
+@cache
+def compiled_sampler() -> Callable[..., NDArray[np.int32]]:
+    sources = sources_digest()
+    # With a signature it compiles now, and not when it is first called.
     floats, ints = "float32[::1]", "int32[::1]"
     settings, edits = f"Tuple(({floats}, {ints}, {floats}, {floats}))", f"Tuple(({ints}, {floats}, {floats}))"
     signature = f"(int64, int64, int64, {settings}, int32[:, ::1], {ints}, {edits}, {ints}, {ints})"
@@ -211,6 +213,3 @@ def mix(bits: np.uint32) -> np.uint32:
     bits = np.uint32((bits ^ (bits >> 16)) * MIX_A)
     bits = np.uint32((bits ^ (bits >> 13)) * MIX_B)
     return np.uint32(bits ^ (bits >> 16))
-
-
-sample_rows = compile_sampling(sources_digest())

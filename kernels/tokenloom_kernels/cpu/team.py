@@ -52,14 +52,13 @@ class Team:
         self._board_words = self._board.numpy().view(np.int64)
         self._one_at_a_time = threading.Lock()
         self.crowding, self._window, self._last_end = Crowding(threads), Window(0, 0, 0), 0.0
-        self._work(np.zeros((0, 1), np.int64))  # compiles, or loads what was compiled before
         self._helpers = [Helper(self._board, dtype_tag, rank) for rank in range(1, threads)]
         # Also at exit, since a helper must be out of the compiled code before that is unloaded.
         self.close = weakref.finalize(self, dismiss, self._helpers)
 
     def run(self, table: NDArray[np.int64]) -> None:
         with self._one_at_a_time:
-            if self._helpers:
+            if self._helpers and len(table):
                 self._choose_helpers()
             self._work(table)
             self._last_end = time.monotonic()
@@ -91,10 +90,11 @@ class Helper(threading.Thread):
 
     def run(self) -> None:
         scratch = untouched(4 * SCRATCH_FLOATS)
-        while not self.dismissed:
-            work(self._board.data_ptr(), scratch.data_ptr(), self._dtype_tag, 0, self._rank)
-            self.wanted.wait()
+        while self.wanted.wait():
             self.wanted.clear()
+            if self.dismissed:
+                return
+            work(self._board.data_ptr(), scratch.data_ptr(), self._dtype_tag, 0, self._rank)
 
 
 def dismiss(helpers: list[Helper]) -> None:
