@@ -76,6 +76,7 @@ def list_models(command: typer.Context, typed: list[str], options: Options) -> l
 
 
 def app_for(shelf: "Shelf") -> "ASGIApp":
+    import tokenloom.server.process  # noqa: F401 (it is needed next, and this is the cheapest time)
     from tokenloom.server.app import create_app
 
     return create_app(shelf)

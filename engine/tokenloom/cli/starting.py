@@ -61,7 +61,6 @@ def starting(options: Options) -> Iterator[None]:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if options.threads:
         os.environ.setdefault("OMP_NUM_THREADS", str(options.threads))
-    sys.setswitchinterval(float(os.environ.get("SW", 5e-3)))
     gc.disable()  # a start makes half a million objects that all live on, and the collector would walk them
     log.addHandler(line := ProgressLine())
     log.setLevel(logging.DEBUG)

@@ -7,12 +7,11 @@ Numba keys its cache on a closure's values. So each such kernel has SOURCES in i
 that it calls, which differ in every process, stay out.
 """
 
+from functools import partial
 from pathlib import Path
 
-from numba import cfunc
-
-from tokenloom_kernels.cpu.compiling import KEEP
+from tokenloom_kernels.cpu.compiling import kept_callback
 from tokenloom_kernels.cpu.program import APART_SIGNATURE, sources_digest
 
-compile_apart = cfunc(APART_SIGNATURE, cache=KEEP, error_model="numpy")
+compile_apart = partial(kept_callback, APART_SIGNATURE)
 SOURCES = sources_digest(*Path(__file__).parent.glob("blocks/*.py"))

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replace, pause, yield_core
 from tokenloom_kernels.cpu.attention import Attention, attention, attention_tasks
-from tokenloom_kernels.cpu.compiling import KEEP
+from tokenloom_kernels.cpu.compiling import kept
 from tokenloom_kernels.cpu.forms import FORM
 from tokenloom_kernels.cpu.instruction import decode, encode
 from tokenloom_kernels.cpu.int8 import Int8Embed, Int8Linear, Quantise, int8_embed, int8_linear, quantise_row
@@ -209,7 +209,7 @@ def take_tasks(board: Pointer, scratch: Pointer, dtype_tag: Any) -> None:
 
 
 def compile_work(sources: str) -> Callable[..., None]:
-    @njit(nogil=True, cache=KEEP, error_model="numpy")
+    @kept
     def work(board_at: int, scratch_at: int, dtype_tag: Any, table_at: int, length: int) -> None:
         """With a table, posts it and returns when it has run.
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, njit
+from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_kernels.cpu.compiling import KEEP
+from tokenloom_kernels.cpu.compiling import kept
 from tokenloom_kernels.cpu.memory import kernel, pointer
 from tokenloom_kernels.cpu.program import sources_digest
 from tokenloom_kernels.cpu.vector import LANES, exp, if_less, load, max_lane, maximum, splat, sum_lanes
@@ -57,12 +57,11 @@ def arrays_of(batch: SampleBatch) -> tuple[Any, ...]:
 @cache
 def compiled_sampler() -> Callable[..., NDArray[np.int32]]:
     sources = sources_digest()
-    # With a signature it compiles now, and not when it is first called.
     floats, ints = "float32[::1]", "int32[::1]"
     settings, edits = f"Tuple(({floats}, {ints}, {floats}, {floats}))", f"Tuple(({ints}, {floats}, {floats}))"
     signature = f"(int64, int64, int64, {settings}, int32[:, ::1], {ints}, {edits}, {ints}, {ints})"
 
-    @njit(signature, nogil=True, cache=KEEP, error_model="numpy")
+    @kept
     def sample_rows(
         logits_at: int,
         stride: int,
@@ -105,6 +104,8 @@ def compiled_sampler() -> Callable[..., NDArray[np.int32]]:
                 picks[row] = first_place(z, peak)
         return picks
 
+    sample_rows.compile(signature)  # now, and not when it is first called
+    sample_rows.disable_compile()
     return sample_rows
 
 
