@@ -5,7 +5,6 @@ buffers for the next call, and doesn't hand one out again until the copy that us
 """
 
 import errno
-import mmap
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -60,7 +59,7 @@ class PoolMemory:
 
     def touch_page(self, page: int) -> None:
         if self._host is not None:
-            self._host[page, :: mmap.PAGESIZE] = 0
+            self._host[page] = 0  # all of it, since NumPy keeps the interpreter lock for a few numbers
 
     def copy_block(self, source: Sequence[int], target: Sequence[int]) -> None:
         for from_page, to_page in zip(source, target, strict=True):
