@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 
 from scripted import TEMPLATES, added_tags
+from tiny_models import id_count
 from tokenloom.text.conversation import Conversation, Rules, Tool
 from tokenloom.text.grammar.compiler import Grammars
 from tokenloom.text.layout import layout_of
@@ -40,7 +41,9 @@ class Family:
         self.tokenizer = Tokenizer(built.to_str())
         self.renderer = ChatRenderer(self.tokenizer, {"default": TEMPLATES[name]}, {})
         self.form = self.renderer.format.calls
-        self._grammars = Grammars(self.tokenizer, self.tokenizer.size, frozenset([END]), self.renderer.tags)
+        self._grammars = Grammars(
+            self.tokenizer, id_count(self.tokenizer), frozenset([END]), self.renderer.tags
+        )
 
     def start(self, schemas, strict=False, prompt="", prefill="", **rules):
         tools = tuple(Tool(name, "", schema, strict) for name, schema in schemas.items())

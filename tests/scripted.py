@@ -4,7 +4,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from driving import engine_of
-from tiny_models import CHATML, save_tiny
+from tiny_models import CHATML, id_count, save_tiny
 from tokenloom.plan import LogitEdits
 
 CALL = """{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}"""
@@ -173,7 +173,7 @@ class Script:
     def __init__(self, service):
         self.text, self._tokenizer = "", service.prompts.tokenizer
         self._spelt = {}
-        for token in range(self._tokenizer.size):
+        for token in range(id_count(self._tokenizer)):
             self._spelt.setdefault(self._tokenizer.piece(token), []).append(token)
         sampler = engine_of(service).sampler
         self._row, sampler.row = sampler.row, self._lifted_row

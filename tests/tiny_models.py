@@ -7,6 +7,7 @@ bias and norm weight is random, so that leaving one out shows in the logits.
 import json
 import re
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -291,3 +292,7 @@ def build_tokenizer():
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(CONTROL_TOKENS))
     return tokenizer
+
+
+def id_count(tokenizer):
+    return next(token for token in count() if not tokenizer.piece(token))

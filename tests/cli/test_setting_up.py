@@ -227,3 +227,18 @@ def test_chat_at_a_terminal_edits_lines_recalls_them_and_takes_a_paste_as_one_me
             process.kill()
     assert asked == [(server.names[1], text) for text in ("abc", "d\ne", "f\ng", "f\ng")]
     assert (tmp_path / "tokenloom/chat_history").stat().st_mode & 0o077 == 0
+
+
+def test_the_part_of_pytorch_that_a_start_puts_off_comes_when_it_is_asked_for():
+    program = """
+import sys
+from tokenloom.cli.starting import starting
+from tokenloom.options import Options
+with starting(Options()):
+    import torch
+print("torch._refs" in sys.modules)
+from torch._meta_registrations import activate_meta
+print("torch._refs" in sys.modules)
+"""
+    done = subprocess.run([TOKENLOOM[0], "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["False", "True"]

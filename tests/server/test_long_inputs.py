@@ -5,6 +5,7 @@ import json
 import pytest
 
 from serving import CHAT, SMOL, TEXT, user
+from tiny_models import id_count
 from tokenloom.errors import RequestError
 from tokenloom.protocols.responses import progress
 from tokenloom.text.prompt.builder import PromptBuilder
@@ -50,9 +51,11 @@ def test_a_text_that_is_far_too_long_is_refused_after_its_first_part(family, tok
 def test_a_long_text_that_just_fits_keeps_its_tokens(unit):
     tokenizer, text = Tokenizer(open_checkpoint(SMOL).tokenizer_json), unit * (520_000 // len(unit))
     tokens, renderer = tokenizer.encode(text), ChatRenderer(tokenizer, {}, {})
-    assert PromptBuilder(tokenizer, renderer, len(tokens) + 1, tokenizer.size).build(text).tokens == tokens
+    assert (
+        PromptBuilder(tokenizer, renderer, len(tokens) + 1, id_count(tokenizer)).build(text).tokens == tokens
+    )
     with pytest.raises(RequestError, match="more than"):
-        PromptBuilder(tokenizer, renderer, len(tokens) * 3 // 4, tokenizer.size).build(text)
+        PromptBuilder(tokenizer, renderer, len(tokens) * 3 // 4, id_count(tokenizer)).build(text)
 
 
 def test_a_prompt_that_might_be_cut_or_compacted_is_still_built_once(family, tokenised):

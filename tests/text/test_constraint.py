@@ -5,6 +5,7 @@ import random
 import pytest
 
 from serving import SMOL
+from tiny_models import id_count
 from tokenloom.text.conversation import Rules, Tool
 from tokenloom.text.formats.calls import SUPPLIED
 from tokenloom.text.grammar.compiler import Grammars
@@ -32,7 +33,7 @@ def tokenizer():
 @pytest.mark.parametrize("calls", ["auto", "required"])
 def test_masks_after_wrong_guesses_are_those_without_any(tokenizer, calls):
     layout, generator = Layout("never", Rules(calls), SUPPLIED, TOOLS), random.Random(0)
-    new = Grammars(tokenizer, tokenizer.size, frozenset([2]), frozenset()).compile(layout, 0, b"")
+    new = Grammars(tokenizer, id_count(tokenizer), frozenset([2]), frozenset()).compile(layout, 0, b"")
     replies = [tokenizer.encode(SUPPLIED.write([call])) for call in ARGUMENTS.items()]
     masks = {}
     for reply in replies:

@@ -10,6 +10,7 @@ from llguidance import LLParserLimits
 
 from replies import DIGIT, END, STRING, Family, family_of, record
 from serving import SMOL
+from tiny_models import id_count
 from tokenloom import RequestError
 from tokenloom.text.conversation import Output, Rules
 from tokenloom.text.grammar import compiler, wide_objects
@@ -81,7 +82,7 @@ def test_a_reply_gets_through_an_enum_of_50000_values():
     generator, tokenizer = random.Random(0), Tokenizer(open_checkpoint(SMOL).tokenizer_json)
     values = ["".join(generator.choices(ascii_lowercase, k=20)) for _ in range(50_000)]
     layout = Layout("never", Rules(output=Output("format", {"enum": values}, strict=True)))
-    grammars = compiler.Grammars(tokenizer, tokenizer.size, frozenset([END]), frozenset())
+    grammars = compiler.Grammars(tokenizer, id_count(tokenizer), frozenset([END]), frozenset())
     constraint = grammars.compile(layout, 0, b"")()
     tokens = [token for letter in json.dumps(values[-1]) for token in tokenizer.encode(letter)]
     assert all(allowed(constraint, tokens[:at]) for at in range(len(tokens)))
