@@ -107,7 +107,7 @@ def open_repository(repo: str, tag: str | None) -> Snapshot | GgufFiles:
 
 def list_repository(repo: str, patient: bool) -> Listing:
     """With patience, it is retried as the library retries a download."""
-    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    timeout: float = constants.HF_HUB_ETAG_TIMEOUT
     if not patient and timeout == constants.DEFAULT_ETAG_TIMEOUT:
         timeout = LISTING_TIMEOUT_S
     url, ask = f"{constants.ENDPOINT}/api/models/{repo}", http_backoff if patient else get_session().request
