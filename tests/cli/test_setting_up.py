@@ -62,6 +62,11 @@ def test_models_come_from_the_command_line_then_the_environment_then_the_file(li
     assert names('model = "o/a"', "o/c", "--model", "o/d", "o/c", TOKENLOOM_MODEL="o/b") == ["o/c", "o/d"]
 
 
+def test_a_no_break_space_is_a_space_except_in_a_string(listed):
+    (model,) = listed('top-k\xa0=\xa05\n\xa0\xa0model =\xa0"my\xa0models/a"')
+    assert (model.given, model.defaults) == ("my\xa0models/a", {"top_k": 5})
+
+
 def test_a_models_own_table_wins_over_the_file_and_loses_to_the_command_line(listed, tmp_path):
     (tmp_path / "mine").mkdir()
     config = """\ufeffmax-context = 100\r\ntop_k = "5"\r\nprefix-cache = false\r\napi-key = "k"

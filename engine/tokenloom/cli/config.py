@@ -3,6 +3,7 @@
 The command line and the environment win over it. Each model may have a table of its own options.
 """
 
+import re
 import tomllib
 from collections.abc import Collection
 from dataclasses import fields
@@ -24,6 +25,8 @@ FOR_ALL_MODELS = {
     *("cache_dir", "cache_dir_size", "cache_ttl"),
 }
 FOR_ONE_MODEL = {*SAMPLING, *(option.name for option in fields(Options))} - FOR_ALL_MODELS
+# Text that is copied from a web page has no-break spaces, which look like any other.
+STRING_OR_HARD_SPACE = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|\xa0""")
 
 Table = dict[str, Any]
 
@@ -62,7 +65,8 @@ class ConfigFile:
 
     def _read(self) -> Table:
         try:
-            return tomllib.loads(self._path.read_text("utf-8-sig"))
+            text = self._path.read_text("utf-8-sig")
+            return tomllib.loads(STRING_OR_HARD_SPACE.sub(lambda found: found[1] or " ", text))
         except OSError as error:
             raise self._error(f"it can't be read: {error.strerror}. Check the path.") from error
         except UnicodeDecodeError as error:
