@@ -91,6 +91,13 @@ class Server:
         return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
 
 
+class Loaded:
+    """A model for a shelf, whose service the test has made already."""
+
+    def __init__(self, service):
+        self.name, self.given, self.defaults, self.load = service.name, "", {}, lambda: service
+
+
 @contextmanager
 def serve_here(service, **options):
     """In this process, so that a test can see and steer the engine."""
@@ -98,13 +105,9 @@ def serve_here(service, **options):
 
     from tokenloom.server.app import create_app
     from tokenloom.server.guard import Access, guard
-    from tokenloom.service.shelf import Model, Shelf
+    from tokenloom.service.shelf import Shelf
 
-    shelf = (
-        service
-        if isinstance(service, Shelf)
-        else Shelf([Model(name=service.name, context=0, load=lambda: service)]).load_first()
-    )
+    shelf = service if isinstance(service, Shelf) else Shelf([Loaded(service)]).load_first()
     listener = socket.create_server(("127.0.0.1", 0))
     running = uvicorn.Server(
         uvicorn.Config(guard(create_app(shelf), Access(**options)), log_level="critical")

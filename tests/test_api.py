@@ -4,6 +4,7 @@ import sys
 
 import jsonschema
 import pytest
+import torch
 
 from driving import assert_no_block_leaked, engine_of
 from serving import GPT2, eventually, together, user
@@ -51,8 +52,14 @@ def test_a_list_of_prompts_gives_the_replies_that_each_gets_alone_even_past_the_
             assert [each.choices for each in ask(asked, GREEDY)] == [
                 ask(each, GREEDY).choices for each in asked
             ]
-        with pytest.raises(RequestError, match="text or a list of token ids, not None"):
+        with pytest.raises(RequestError, match=r"Item 1 .* text or a list of token ids, not None"):
             llm.generate(["a", None])
+        for wrong in ({"prompt": "a"}, {"a", "b"}, torch.tensor(5)):
+            with pytest.raises(RequestError, match="text or a list of token ids"):
+                llm.generate(wrong)
+        with pytest.raises(RequestError, match="one SamplingParams"):
+            llm.generate(["a", "b"], [GREEDY, GREEDY])
+        assert llm.chat(user("a"), GREEDY, tool_choice=None).choices == llm.chat(user("a"), GREEDY).choices
         with pytest.raises(RequestError, match="one prompt"):
             llm.stream(["a", "b"])
 

@@ -1,9 +1,10 @@
 """The Python API."""
 
 import os
+import reprlib
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack, overload
 
@@ -14,7 +15,6 @@ from tokenloom.params import SamplingParams
 from tokenloom.service.jobs import Job, JobSpec
 from tokenloom.service.service import Service
 from tokenloom.text.conversation import Conversation, Output, Rules, Tool
-from tokenloom.text.prompt.builder import PromptSource
 from tokenloom.text.prompt.members import member
 from tokenloom.text.prompt.messages import read_messages
 from tokenloom.text.prompt.tools import read_rules, read_tool
@@ -30,7 +30,7 @@ class Form(TypedDict, total=False):
     """What a chat's reply may hold."""
 
     tools: Sequence[Json] | None  # in OpenAI's format. The reply's `tool_calls` are then valid calls of these
-    tool_choice: str | Json  # auto, none, required, or one tool
+    tool_choice: str | Json | None  # auto, none, required, or one tool
     schema: Json | None  # a JSON schema for the answer
 
 
@@ -64,7 +64,7 @@ class LLM:
         """
         rules = Rules(output=output_of(schema))
         if is_batch(prompt):
-            return self._run_all([self._job(each, params, rules) for each in prompt])
+            return self._run_all(prompt, lambda each: self._job(each, params, rules))
         return collect(self._run(self._job(prompt, params, rules)))
 
     def stream(
@@ -94,7 +94,7 @@ class LLM:
         """
         given = list(messages)
         if given and isinstance(given[0], list | tuple):
-            return self._run_all([self._chat_job(each, params, **form) for each in given])
+            return self._run_all(given, lambda each: self._chat_job(each, params, **form))
         return collect(self.stream_chat(given, params, **form))
 
     def stream_chat(
@@ -120,9 +120,12 @@ class LLM:
             raise GenerationError("This LLM has been closed. Make a new one.")
         return self._loaded
 
-    def _job(self, source: PromptSource, params: SamplingParams | None, rules: Rules) -> Job:
-        if not isinstance(source, Conversation | Sized):
-            raise RequestError(f"A prompt must be text or a list of token ids, not {source!r}.", "prompt")
+    def _job(self, source: Any, params: SamplingParams | None, rules: Rules) -> Job:
+        if not (isinstance(source, Conversation) or is_ordered(source)):
+            given = reprlib.repr(source)
+            raise RequestError(f"A prompt must be text or a list of token ids, not {given}.", "prompt")
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError("params must be one SamplingParams, which holds for every prompt.", "params")
         return self._service.jobs.build(JobSpec([source], params or SamplingParams(), rules))
 
     def _chat_job(
@@ -130,15 +133,21 @@ class LLM:
         messages: Messages,
         params: SamplingParams | None,
         tools: Sequence[Json] | None = None,
-        tool_choice: str | Json = "auto",
+        tool_choice: str | Json | None = None,
         schema: Json | None = None,
     ) -> Job:
-        choice = tool_choice if isinstance(tool_choice, str) else dict(tool_choice)
+        choice = dict(tool_choice) if isinstance(tool_choice, Mapping) else tool_choice or "auto"
         conversation = Conversation(read_messages(messages), tools_of(tools or ()))
         return self._job(conversation, params, read_rules(choice, output=output_of(schema)))
 
-    def _run_all(self, jobs: list[Job]) -> list[Reply]:
+    def _run_all(self, batch: Iterable[Any], job_for: Callable[[Any], Job]) -> list[Reply]:
         """A batch may be longer than the queue, so each job that ends lets another start."""
+        jobs: list[Job] = []
+        for index, item in enumerate(batch):
+            try:
+                jobs.append(job_for(item))
+            except RequestError as error:
+                raise RequestError(f"Item {index} of the list: {error}", error.field, error.code) from error
         at_once = max(self._service.jobs.thread.max_queue // 2 // len(jobs[0].writers), 1)
         replies, started = [], deque[Iterator[Delta]]()
         try:
@@ -175,13 +184,15 @@ def deltas_of(job: Job, arriving: SimpleQueue[Delta]) -> Iterator[Delta]:
             job.cancel()
 
 
-def is_batch(prompt: object) -> bool:
+def is_ordered(value: object) -> bool:
+    """A text, a list or an array. A tensor of one number passes for a collection, but has no length."""
+    is_number = getattr(value, "ndim", None) == 0
+    return isinstance(value, Collection) and not isinstance(value, Mapping | Set) and not is_number
+
+
+def is_batch(prompt: Any) -> bool:
     """A list of texts or of lists, as against one text or one list of ids."""
-    return (
-        not isinstance(prompt, str)
-        and isinstance(prompt, Collection)
-        and isinstance(next(iter(prompt), 0), Sized)
-    )
+    return not isinstance(prompt, str) and is_ordered(prompt) and is_ordered(next(iter(prompt), 0))
 
 
 def tools_of(tools: Sequence[Json]) -> tuple[Tool, ...]:

@@ -62,6 +62,13 @@ def test_models_come_from_the_command_line_then_the_environment_then_the_file(li
     assert names('model = "o/a"', "o/c", "--model", "o/d", "o/c", TOKENLOOM_MODEL="o/b") == ["o/c", "o/d"]
 
 
+def test_a_models_table_holds_however_its_name_is_typed(listed, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    config = '[models.mine]\ntop-k = 1\n[models."o/B"]\ntop-k = 2'
+    assert [each.defaults["top_k"] for each in listed(config, "./mine/", "O/b")] == [1, 2]
+
+
 def test_a_no_break_space_is_a_space_except_in_a_string(listed):
     (model,) = listed('top-k\xa0=\xa05\n\xa0\xa0model =\xa0"my\xa0models/a"')
     assert (model.given, model.defaults) == ("my\xa0models/a", {"top_k": 5})
@@ -100,6 +107,10 @@ def test_a_models_own_table_wins_over_the_file_and_loses_to_the_command_line(lis
         ("threads = 1.5", "threads is wrong"),
         ("draft = false", "not true or false"),
         ("host = [1, 2]", "takes one value"),
+        ("[models.Qwen2.5]", "Qwen2 must have its whole name in quotes"),
+        ("[models.a/b]", 'tables like [models."owner/name"]'),
+        ("[models.a]\ntop-p = 7", "for a: top_p"),
+        ('model = ""', "name is empty"),
         ("models = 3", "a list of names"),
         ("host = 0.0.0.0", "line 1"),
         ("port = 1".encode("utf-16"), "UTF-8"),
@@ -205,6 +216,7 @@ def test_chat_at_a_terminal_edits_lines_recalls_them_and_takes_a_paste_as_one_me
         return build(jobs, spec, key)
 
     monkeypatch.setattr(type(service.jobs), "build", noting)
+    long = "\r".join(["x" * 31] * 40)  # a line ends where a read of 1,024 bytes does
     ours, theirs = pty.openpty()
     line = [*TOKENLOOM, "chat", server.names[1], "--url", server.url, "--max-tokens", "1"]
     environment = os.environ | {
@@ -221,7 +233,14 @@ def test_chat_at_a_terminal_edits_lines_recalls_them_and_takes_a_paste_as_one_me
 
     with subprocess.Popen(line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         try:
-            for keys in ("ac\x1b[Db\r", "\x1b[200~d\re\x1b[201~\r", "f\rg\r", "\x1b[A", "/bye\r"):
+            for keys in (
+                "no\x03ac\x1b[Db\r",
+                "\x1b[200~d\re\x1b[201~\r",
+                f"{long}\r",
+                "f\rg\r",
+                "\x1b[A",
+                "/bye\r",
+            ):
                 wait_for(b"\x1b[?2004h")  # at each prompt, it asks the terminal to mark pastes
                 os.write(ours, keys.encode())
                 if not keys.endswith("\r"):
@@ -230,7 +249,9 @@ def test_chat_at_a_terminal_edits_lines_recalls_them_and_takes_a_paste_as_one_me
             assert process.wait(60) == 0
         finally:
             process.kill()
-    assert asked == [(server.names[1], text) for text in ("abc", "d\ne", "f\ng", "f\ng")]
+    assert asked == [
+        (server.names[1], text) for text in ("abc", "d\ne", long.replace("\r", "\n"), "f\ng", "f\ng")
+    ]
     assert (tmp_path / "tokenloom/chat_history").stat().st_mode & 0o077 == 0
 
 

@@ -5,6 +5,7 @@ import shutil
 import threading
 from contextlib import closing, contextmanager
 
+import httpx
 import psutil
 import pytest
 
@@ -89,13 +90,22 @@ def test_every_route_goes_to_the_model_that_is_named(folders):
         assert server.http.get("/inspect/model?model=b").json()["name"] == "b"
 
 
+def hold_steps(server):
+    """The first model computes nothing until the event is set."""
+    engine, released = engine_of(server.shelf.loaded[server.shelf.models[0]]), threading.Event()
+    step = engine.step
+    engine.step = lambda send: released.wait() and step(send)
+    return released
+
+
+def counts(server):
+    """Of running and of waiting requests, for each model."""
+    return [(len(spot.running), len(spot.waiting)) for spot in server.shelf._spots.values()]
+
+
 def test_a_running_request_keeps_its_model_and_later_ones_wait_their_turn(folders, alone):
     with serving([folders["a"], folders["b"]], fit=1) as server:
-        shelf, released, order = server.shelf, threading.Event(), []
-        a, b = shelf.models
-        engine = engine_of(shelf.loaded[a])
-        step = engine.step
-        engine.step = lambda send: released.wait() and step(send)
+        released, order = hold_steps(server), []
 
         def ask(name, once):
             eventually(once)
@@ -103,17 +113,56 @@ def test_a_running_request_keeps_its_model_and_later_ones_wait_their_turn(folder
             order.append(name)
 
         def release():
-            eventually(lambda: list(shelf._joinable) == [b, a])
-            assert (loaded(server), order) == ("a", [])
-            released.set()
+            try:
+                eventually(lambda: counts(server) == [(1, 1), (0, 1)])
+                assert (loaded(server), order) == ("a", [])
+            finally:
+                released.set()
 
         together(
             lambda: ask("a", lambda: True),
-            lambda: ask("b", lambda: engine.scheduler.busy),
-            lambda: ask("a", lambda: list(shelf._joinable) == [b]),
+            lambda: ask("b", lambda: counts(server) == [(1, 0), (0, 0)]),
+            lambda: ask("a", lambda: not server.shelf.is_ready(server.shelf.models[0])),
             release,
         )
         assert order == ["a", "b", "a"]
+
+
+def test_nothing_is_unloaded_for_a_client_that_has_hung_up(folders, alone):
+    with serving([folders["a"], folders["b"]], fit=1) as server:
+        released, before = hold_steps(server), server.shelf.loaded
+
+        def give_up():
+            try:
+                eventually(lambda: counts(server) == [(1, 0), (0, 0)])
+                with pytest.raises(httpx.ReadTimeout):
+                    server.http.post(TEXT, json=ASK | {"model": "b"}, timeout=0.5)
+                eventually(lambda: server.shelf.is_ready(server.shelf.models[0]))
+            finally:
+                released.set()
+
+        assert together(lambda: text_of(server, "a"), give_up)[0] == alone["a"]
+        assert server.shelf.loaded == before
+        assert text_of(server, "b") == alone["b"]
+
+
+def test_neither_counting_tokens_nor_a_malformed_request_loads_a_model(folders):
+    with serving([folders["a"], folders["b"]], fit=1) as server:
+        hello = {"model": "b", "messages": user("Hi")}
+        counted = [
+            server.ok("/tokenize", **hello)["count"],
+            server.ok("/v1/messages/count_tokens", **hello)["input_tokens"],
+            server.ok("/v1/responses/input_tokens", model="b", input="Hi")["input_tokens"],
+        ]
+        assert server.post(CHAT, model="b", messages=5).status_code == 400
+        assert loaded(server) == "a"
+        assert counted == [server.ok(CHAT, **hello, max_tokens=1)["usage"]["prompt_tokens"]] * 3
+
+
+def test_a_name_needs_no_owner(folders):
+    with serving([folders["a"], folders["b"]], fit=1) as server:
+        server.shelf.models[1].name = "Owner/Second"
+        assert server.shelf.find("second") is server.shelf.models[1]
 
 
 def test_a_model_that_fails_to_load_fails_only_its_own_requests(folders, alone, tmp_path):
@@ -123,7 +172,7 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(folders, alone, 
         response = server.post(TEXT, model="b", **ASK)
         assert response.status_code == 503 and "model.safetensors" in response.text
         assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
-        assert text_of(server, "a") == alone["a"]
+        assert loaded(server) == "a"
         shutil.rmtree(weights.parent)
         shutil.copytree(folders["c"], weights.parent)  # and what is there by then is what gets loaded
         assert text_of(server, "b") == alone["c"]
@@ -133,7 +182,7 @@ def test_counts_go_on_rising_when_a_model_is_unloaded(folders):
     with serving([folders["a"], folders["b"]], fit=1, options=Options(device="cpu", speculate="4")) as server:
         server.ok(TEXT, **ASK | {"prompt": "a b a b a b a b", "max_tokens": 64})
         drafted = server.metric("speculation_drafted_tokens_total")
-        server.ok("/tokenize", model="b", prompt="x")
+        server.ok(TEXT, model="b", prompt="x", max_tokens=1)
         assert server.metric("speculation_drafted_tokens_total") == drafted > 0
 
 

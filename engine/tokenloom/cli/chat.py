@@ -10,7 +10,7 @@ import typer
 from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
 from tokenloom.cli.source import open_source, print_stream
 from tokenloom.cli.terminal import note
-from tokenloom.errors import RequestError
+from tokenloom.errors import GenerationError, RequestError
 from tokenloom.options import Options
 
 PROMPT, LEAVING = "> ", ("/bye", "/exit", "/quit")
@@ -45,7 +45,7 @@ def chat(
                     history = [*asked, {"role": "assistant", "content": reply}]
                 except KeyboardInterrupt:
                     note("\nStopped. That turn is forgotten.")
-                except RequestError as error:
+                except (RequestError, GenerationError) as error:
                     note(f"error: {error}", "red")
 
 

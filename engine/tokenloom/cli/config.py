@@ -3,6 +3,7 @@
 The command line and the environment win over it. Each model may have a table of its own options.
 """
 
+import os
 import re
 import tomllib
 from collections.abc import Collection
@@ -18,11 +19,12 @@ from tokenloom.errors import LoadError
 from tokenloom.options import Options
 
 MODEL_KEYS = ("model", "models")
+MODEL_TABLE = '[models."owner/name"]'
 PATHS = ("cache_dir", "chat_template")  # which are relative to the file
 PATHS_OR_HUB_IDS = ("draft", "embedding_model")
 FOR_ALL_MODELS = {
     *("device", "threads", "max_memory", "gpu_memory_fraction", "max_queue"),
-    *("cache_dir", "cache_dir_size", "cache_ttl"),
+    *("prefix_cache", "cache_dir", "cache_dir_size", "cache_ttl"),
 }
 FOR_ONE_MODEL = {*SAMPLING, *(option.name for option in fields(Options))} - FOR_ALL_MODELS
 # Text that is copied from a web page has no-break spaces, which look like any other.
@@ -52,6 +54,12 @@ def models_in_config(command: typer.Context) -> dict[str, Table]:
     }
 
 
+def identity(model: str) -> str:
+    """The same for every spelling of one path, or of one Hub id."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if os.path.exists(str(path).partition(":")[0]) else model.lower()
+
+
 class ConfigFile:
     def __init__(self, command: typer.Context, path: Path) -> None:
         self._command, self._path = command, path
@@ -60,7 +68,7 @@ class ConfigFile:
         whole = self._read()
         if all(key in whole for key in MODEL_KEYS):
             raise self._error("it has both model and models. List them all under one.")
-        self.models = self._models(whole.pop("model", None) or whole.pop("models", None) or [])
+        self.models = self._models(whole.pop("model", whole.pop("models", [])))
         self.options = self._options(whole, self._known.keys(), "")
 
     def _read(self) -> Table:
@@ -72,16 +80,22 @@ class ConfigFile:
         except UnicodeDecodeError as error:
             raise self._error("it is not in UTF-8. Save it as that.") from error
         except tomllib.TOMLDecodeError as error:
-            raise self._error(f'it is not valid TOML: {error}. Write lines like host = "0.0.0.0".') from error
+            cure = f'Write lines like host = "0.0.0.0", and tables like {MODEL_TABLE}.'
+            raise self._error(f"it is not valid TOML: {error}. {cure}") from error
 
     def _models(self, given: object) -> dict[str, Table]:
         given = [given] if isinstance(given, str) else given
         if isinstance(given, list) and all(isinstance(name, str) for name in given):
             given = {name: {} for name in given}
         if not (isinstance(given, dict) and all(isinstance(table, dict) for table in given.values())):
-            raise self._error(
-                'models must be a list of names, or a table for each, as [models."owner/name"].'
-            )
+            raise self._error(f"models must be a list of names, or a table for each, as {MODEL_TABLE}.")
+        for name, table in given.items():
+            if not name.strip():
+                raise self._error("a model's name is empty. Give one, or leave it out.")
+            if any(key in MODEL_KEYS or isinstance(value, dict) for key, value in table.items()):
+                raise self._error(
+                    f"{name} must have its whole name in quotes in its heading, as {MODEL_TABLE}."
+                )
         return {
             self._beside_file(name.strip()): self._options(table, FOR_ONE_MODEL, f" for {name}")
             for name, table in given.items()
@@ -127,9 +141,10 @@ class ConfigFile:
             raise self._error(f"{key} is wrong: {error.message}") from error
 
     def _beside_file(self, model: str) -> str:
-        """A model is a path from the file's folder if there is one there, with or without its tag."""
+        """It is a path from the file's folder if it starts with a dot, or if it is there without its tag."""
         place = self._path.parent / model.partition(":")[0]
-        return str(self._path.parent / model) if model and place.exists() else model
+        is_path = model.startswith(("./", "../")) or (model and place.exists())
+        return str(self._path.parent.absolute() / model) if is_path else model
 
     def _error(self, what: str) -> LoadError:
         return LoadError(f"--config {self._path}: {what}")

@@ -16,8 +16,9 @@ class GroupedCommand(TyperCommand):
             if rows := list(self._rows(ctx, group)):
                 with formatter.section(group):
                     formatter.write_dl(rows, NAME_COLUMNS)
-        formatter.write_paragraph()
-        formatter.write_text("Each option also reads TOKENLOOM_<NAME> from the environment.")
+        if self.params:
+            formatter.write_paragraph()
+            formatter.write_text("Each option also reads TOKENLOOM_<NAME> from the environment.")
 
     def _rows(self, ctx: Any, group: str) -> Iterator[tuple[str, str]]:
         parameters: list[Any] = self.get_params(ctx)

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokenloom.cli.config import models_in_config, use_config
+from tokenloom.cli.config import identity, models_in_config, use_config
 from tokenloom.cli.flags import MODEL_HELP, SAMPLING, EmbeddingModel, flag, with_engine_flags
 from tokenloom.cli.starting import starting, while_loading
 from tokenloom.cli.terminal import note, show_table
-from tokenloom.errors import LoadError
+from tokenloom.errors import LoadError, RequestError
 from tokenloom.options import DEFAULT_MODEL, Listed, Options
 from tokenloom.params import SamplingParams
 from tokenloom.server.log import log_to_stderr, never_waiting_for_stderr
@@ -65,13 +65,18 @@ def list_models(command: typer.Context, typed: list[str], options: Options) -> l
     """Those on the command line, or else in the environment, or else in the config file."""
     in_config = models_in_config(command)
     from_environment = list(filter(None, [os.environ.get("TOKENLOOM_MODEL")]))
-    listed = []
+    tables, listed = {identity(name): table for name, table in in_config.items()}, []
     for name in dict.fromkeys(typed or from_environment or in_config or [DEFAULT_MODEL]):
-        own = dict(in_config.get(name, {}))
+        own = dict(tables.get(identity(name), {}))
         sampling = {field: own.pop(field, command.params[field]) for field in SAMPLING}
         sampling = {field: value for field, value in sampling.items() if value is not None}
-        SamplingParams(**sampling)  # only to refuse a value that is out of range
-        listed.append(Listed(name, replace(options, **own), sampling))
+        try:
+            SamplingParams(**sampling)  # only to refuse a value that is out of range
+            listed.append(Listed(name, replace(options, **own), sampling))
+        except (LoadError, RequestError) as error:
+            if tables.get(identity(name)):
+                raise LoadError(f"--config {command.params['config']}, for {name}: {error}") from error
+            raise
     return listed
 
 

@@ -19,8 +19,9 @@ from tokenloom.protocols.chat import ChatPrompt
 from tokenloom.protocols.lane import Lane
 from tokenloom.protocols.served import Named, Served
 from tokenloom.protocols.wire import Body, Json, Key, Many, json_response
+from tokenloom.service.model import Model
 from tokenloom.service.service import Service
-from tokenloom.service.shelf import Model, Shelf
+from tokenloom.service.shelf import Shelf
 from tokenloom.text.prompt.edges import message_spans
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_kernels.operands import BLOCK_SIZE

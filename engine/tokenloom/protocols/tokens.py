@@ -7,7 +7,7 @@ from tokenloom.errors import RequestError
 from tokenloom.limits import PROMPT_CHARACTERS
 from tokenloom.protocols.anthropic import MessagesPrompt
 from tokenloom.protocols.chat import ChatPrompt
-from tokenloom.protocols.served import Served
+from tokenloom.protocols.served import Prompts
 from tokenloom.protocols.wire import Body, Json, Many, json_response
 
 
@@ -24,8 +24,7 @@ def token_routes() -> APIRouter:
     router = APIRouter()
 
     @router.post("/tokenize")
-    def tokenize(body: TokenizeRequest, service: Served) -> Response:
-        prompts = service.prompts
+    def tokenize(body: TokenizeRequest, prompts: Prompts) -> Response:
         if body.prompt is not None:
             tokens = prompts.encode(body.prompt, "prompt", bare=not body.add_special_tokens)
         elif body.messages:
@@ -35,13 +34,12 @@ def token_routes() -> APIRouter:
         return json_response({"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens})
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeRequest, service: Served) -> Json:
-        service.prompts.check_ids(body.tokens, "tokens")
-        return {"prompt": service.prompts.tokenizer.decode(body.tokens)}
+    def detokenize(body: DetokenizeRequest, prompts: Prompts) -> Json:
+        prompts.check_ids(body.tokens, "tokens")
+        return {"prompt": prompts.tokenizer.decode(body.tokens)}
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info(service: Served) -> Json:
-        prompts = service.prompts
+    async def tokenizer_info(prompts: Prompts) -> Json:
         return {
             **prompts.renderer.special_tokens,
             "chat_template": prompts.renderer.source,
@@ -49,7 +47,7 @@ def token_routes() -> APIRouter:
         }
 
     @router.post("/v1/messages/count_tokens")
-    def count_tokens(body: MessagesPrompt, service: Served) -> Json:
-        return {"input_tokens": len(service.prompts.build(body.conversation()).tokens)}
+    def count_tokens(body: MessagesPrompt, prompts: Prompts) -> Json:
+        return {"input_tokens": len(prompts.build(body.conversation()).tokens)}
 
     return router

@@ -14,9 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from starlette.types import Message, Receive, Scope, Send
 
+from tokenloom.protocols.hang_up import until_hang_up
 from tokenloom.protocols.responses.ids import SESSION_DIGITS, is_reference, session_in
 from tokenloom.protocols.wire import Json, anthropic_error_body, error_body, json_response, sse
-from tokenloom.server.delivery import STALL_SECONDS, until_hang_up
+from tokenloom.server.delivery import STALL_SECONDS
 from tokenloom.server.errors import error_response, handle_errors
 
 ASK_SECONDS, TRIES_A_REPLICA = 10, 8

@@ -1,10 +1,11 @@
 """The routes. Those that make a reply all take the same short way, which is `answer`.
 
-Routes that tokenise are plain functions, which FastAPI runs off the event loop. It gives each the
-model that the request names, as `Named`, and that model loaded, as `Served`.
+FastAPI gives each the model that the request names, as `Named`, and a `Load` that gets it ready. Tokenising
+may take a while, so it is done off the event loop.
 """
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool as in_thread
 
 from tokenloom.inspector.routes import inspector_routes
 from tokenloom.inspector.trace import TraceRequest
@@ -15,7 +16,7 @@ from tokenloom.protocols.embeddings import embedding_routes
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.routes import response_routes
 from tokenloom.protocols.responses.store import ResponseStore
-from tokenloom.protocols.served import Named, Served
+from tokenloom.protocols.served import Load, Named
 from tokenloom.protocols.tokens import token_routes
 from tokenloom.protocols.wire import Key, ReplyRequest
 from tokenloom.server.delivery import JobResponse
@@ -37,33 +38,36 @@ def reply_routes(metrics: Metrics, store: ResponseStore) -> APIRouter:
         return JobResponse(job, body.adapter(job), metrics, stream)
 
     @router.post("/v1/completions")
-    def completions(body: CompletionRequest, key: Key, model: Named, service: Served) -> Response:
-        return answer(body.with_defaults(model.defaults), service, key, body.stream)
+    async def completions(body: CompletionRequest, key: Key, model: Named, load: Load) -> Response:
+        return await in_thread(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
 
     @router.post("/v1/chat/completions")
-    def chat_completions(body: ChatRequest, key: Key, model: Named, service: Served) -> Response:
-        return answer(body.with_defaults(model.defaults), service, key, body.stream)
+    async def chat_completions(body: ChatRequest, key: Key, model: Named, load: Load) -> Response:
+        return await in_thread(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
 
     @router.post("/v1/responses")
-    def responses(
-        body: ResponsesRequest, key: Key, model: Named, service: Served, request: Request
+    async def responses(
+        body: ResponsesRequest, key: Key, model: Named, load: Load, request: Request
     ) -> Response:
+        body, service = body.with_defaults(model.defaults), await load()
         session = request.scope.get("replica_session", "")
-        turn = read_turn(body.with_defaults(model.defaults), key, store, service.prompts, session)
-        return answer(turn, service, key, body.stream)
+        turn = await in_thread(read_turn, body, key, store, service.prompts, session)
+        return await in_thread(answer, turn, service, key, body.stream)
 
     @router.post("/v1/messages")
-    def anthropic_messages(
-        body: MessagesRequest, key: Key, model: Named, service: Served, request: Request
+    async def anthropic_messages(
+        body: MessagesRequest, key: Key, model: Named, load: Load, request: Request
     ) -> Response:
         betas = ",".join(request.headers.getlist("anthropic-beta"))
-        return answer(body.with_defaults(model.defaults).with_betas(betas), service, key, body.stream)
+        return await in_thread(
+            answer, body.with_defaults(model.defaults).with_betas(betas), await load(), key, body.stream
+        )
 
     @router.post("/inspect/story", deprecated=True)  # the same route, for callers that know it by this name
     @router.post("/inspect/trace")
-    def trace(body: TraceRequest, key: Key, service: Served) -> Response:
+    async def trace(body: TraceRequest, key: Key, load: Load) -> Response:
         """A chat completion, with its prompt's tokens and what each step did for it."""
-        return answer(body, service, key, stream=False)
+        return await in_thread(answer, body, await load(), key, stream=False)
 
     return router
 

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing
 from functools import partial
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.errors import GenerationError
+from tokenloom.protocols.hang_up import until_hang_up
 from tokenloom.protocols.wire import Adapter, json_response
 from tokenloom.server.alarm import Alarm
 from tokenloom.server.errors import error_response
@@ -148,19 +149,3 @@ class JobResponse(Response):
         except GenerationError as error:
             lines += self._adapter.failure(str(error))
         await client.write("".join(lines).encode(), more=False)
-
-
-async def until_hang_up(answer: Coroutine[None, None, None], receive: Receive) -> None:
-    async def hang_up() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    tasks = [asyncio.create_task(answer), asyncio.create_task(hang_up())]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        with suppress(TimeoutError):  # the server closes a connection whose reply is left unfinished
-            for task in done:
-                task.result()
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -13,7 +13,8 @@ from tokenloom.protocols.anthropic_models import model_card, model_list
 from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.protocols.wire import Body, Json, Key
 from tokenloom.server.metrics import Metrics
-from tokenloom.service.shelf import Model, Shelf
+from tokenloom.service.model import Model
+from tokenloom.service.shelf import Shelf
 
 
 class Salted(Body, extra="forbid"):

@@ -5,6 +5,7 @@ whoever still has a job, a stream or a traceback that leads here.
 """
 
 import os
+from dataclasses import replace
 
 from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
@@ -33,8 +34,7 @@ class Service:
         """It is sized to `memory` bytes, or else to what is free."""
         sources = model if isinstance(model, Sources) else open_sources(model, options)
         checkpoint, draft = sources.target, sources.draft
-        tokenizer = Tokenizer(checkpoint.tokenizer_json)
-        renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+        prompts = prompts_for(checkpoint, context=0)  # first, so that a fault in them shows at once
         with as_load_errors():
             engine = build_engine(checkpoint, sources.open_kernels(options), options, draft, memory)
         self.name, self.context = checkpoint.name, engine.runner.context
@@ -42,12 +42,12 @@ class Service:
         self._history = History(options.cache_ttl) if options.prefix_cache else None
         self._thread = EngineThread(engine, options.step_timeout, options.max_queue)
 
-        self.prompts = PromptBuilder(tokenizer, renderer, self.context, checkpoint.spec.vocab_size)
+        self.prompts = replace(prompts, context=self.context)
         self.jobs = JobBuilder(
             model=self.name,
             prompts=self.prompts,
             sampling_defaults=checkpoint.sampling_defaults,
-            end_tokens=end_tokens_of(checkpoint, tokenizer),
+            end_tokens=end_tokens_of(checkpoint, prompts.tokenizer),
             history=self._history,
             thread=self._thread,
             tool_stream=options.tool_stream,
@@ -64,6 +64,12 @@ class Service:
     def close(self) -> None:
         self._thread.close()
         return_freed_memory()
+
+
+def prompts_for(checkpoint: Checkpoint, context: int) -> PromptBuilder:
+    tokenizer = Tokenizer(checkpoint.tokenizer_json)
+    renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
+    return PromptBuilder(tokenizer, renderer, context, checkpoint.spec.vocab_size)
 
 
 def end_tokens_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:

@@ -49,7 +49,7 @@ def kept(function: Callable[..., Any]) -> Any:
 
 def kept_callback(signature: Any, function: Callable[..., Any]) -> CFunc:
     """For a kernel that another calls by its address. It is compiled or loaded now."""
-    kernel = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    kernel: Any = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     if CAN_KEEP:
         kernel._cache = KeptCode(function)
     kernel.compile()

@@ -133,7 +133,7 @@ def launches_of(model: Model) -> dict[str, list[str]]:
     spec = SHAPES[model.name]
     weights = RandomFourBitWeights(spec, kernels.device) if "4-bit" in model.name else Ones(spec)
     formats = build.choose_formats(weights, options.quantize)
-    (runner,), _ = build.build_runners([(weights, formats)], kernels, options)
+    (runner,), _ = build.build_runners([(weights, formats)], kernels, options, free=2**40)
     # On a GPU, steps may be this large, and the engine runs the largest to measure its memory.
     runner = Runner(runner.decoder, 64, StepShape(2048, 256, 256, 2048), CONTEXT, memories_of(spec, options))
     build.working_memory([runner])

@@ -240,7 +240,7 @@ def test_closing_an_llm_returns_its_memory_without_the_collector(tiny, monkeypat
         return torch.cuda.memory_reserved()
 
     kernels, model = triton_kernels(graphs=True), tiny("llama", **LIGHT)  # which outlive the LLM here
-    monkeypatch.setattr("tokenloom.service.service.open_kernels", lambda *arguments: kernels)
+    monkeypatch.setattr("tokenloom.service.sources.open_kernels", lambda *arguments: kernels)
     gc.collect()
     before = taken()
     with collector_paused():

@@ -9,7 +9,7 @@ from tokenloom.errors import RequestError
 from tokenloom.protocols.fields import NO_SUMMARIES
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
-from tokenloom.protocols.served import Served
+from tokenloom.protocols.served import Prompts
 from tokenloom.protocols.wire import Json, Key, error_body, json_response
 
 
@@ -36,8 +36,8 @@ def response_routes(store: ResponseStore) -> APIRouter:
     router = APIRouter(prefix="/v1/responses")
 
     @router.post("/input_tokens")
-    def input_tokens(body: ResponsesRequest, key: Key, service: Served) -> Json:
-        prompt = service.prompts.build(read_turn(body, key, store, service.prompts).prompt)
+    def input_tokens(body: ResponsesRequest, key: Key, prompts: Prompts) -> Json:
+        prompt = prompts.build(read_turn(body, key, store, prompts).prompt)
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
     @router.post("/compact")
