@@ -43,6 +43,7 @@ class Request:
     scope: bytes = bytes(32)  # it shares cached blocks only with requests of the same scope
     seed: int = 0
     job: object = field(default_factory=object)  # the same for requests that one caller made together
+    most_places: int | None = None  # of its job's requests, only so many may run at once
     choice: int = 0  # which of its prompt's choices it is
     end_tokens: frozenset[int] = frozenset()
     grammar: Grammar | None = None

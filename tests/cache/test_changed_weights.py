@@ -114,6 +114,16 @@ def test_a_released_cache_goes_to_the_weights_that_wrote_it_and_to_no_later_ones
     assert model.ask() == (first, HIT)
 
 
+def test_what_the_heir_writes_after_the_folder_was_cleared_is_still_only_its_own(copy):
+    model = copy()
+    model.ask_as_the_release([5] * 40)
+    with LLM(model.path, device="cpu", cache_dir=model.cache) as llm:
+        model.change()
+        shutil.rmtree(model.cache)
+        llm.generate(PROMPT, PARAMS)
+    assert list(model.cache.glob("*/*.kv")) and model.ask() == model.ask(cache_dir=None)
+
+
 def test_a_released_cache_misses_if_the_weights_changed_after_any_of_it_was_used(copy):
     model = copy()
     model.ask_as_the_release()

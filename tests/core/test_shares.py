@@ -104,3 +104,22 @@ def test_replies_that_gave_way_keep_every_bit(tiny):
         for event in engine.step() if engine.scheduler.busy else ():
             picks.get(event.request, []).extend(event.sampled)
     assert engine.scheduler.preemptions and list(picks.values()) == alone
+
+
+def test_a_job_of_many_long_prompts_takes_turns_with_a_newcomer():
+    loop, job = Loop(pages=200), object()
+    prompts = [ask([number] * 3 * loop.scheduler.step_tokens, 1, job=job) for number in range(20)]
+    loop.add(*prompts)
+    loop.step()
+    steps_for(loop, ask([30], 1))
+    assert sum(each in loop.outcomes for each in prompts) <= 3
+    finish_exactly(loop)
+
+
+def test_a_job_has_no_more_places_than_it_may_and_others_pass_it():
+    loop = Loop(pages=200)
+    loop.add(*choices(8, most_places=2))
+    for _ in range(10):
+        loop.step()
+    assert (steps_for(loop, ask([7])), len(loop.scheduler.running)) == (1, 2)
+    finish_exactly(loop)

@@ -159,6 +159,12 @@ def test_a_costly_schema_within_the_limits_gets_an_answer_and_the_server_lives(s
     server.ok(CHAT, **HELLO)
 
 
+def test_a_very_wide_object_gets_a_reply_in_each_choice(server):
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(4900)}}
+    reply = server.ok(CHAT, **formed(schema) | {"max_tokens": 6, "n": 3})
+    assert [choice["message"]["content"].lstrip()[0] for choice in reply["choices"]] == ["{"] * 3
+
+
 def test_a_huge_or_deep_body_is_refused_and_a_stated_size_before_any_is_sent(server):
     url = httpx.URL(server.url)
     with socket.create_connection((url.host, url.port), DEADLINE) as connection:

@@ -13,16 +13,25 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tokenloom_kernels
 from serving import TEXT, TOKENLOOM, Server, eventually, serve, serve_here
 from tokenloom.inspector import lens
 from tokenloom.options import Listed, Options
+from tokenloom.protocols import wire
+from tokenloom.protocols.lane import Lane
 from tokenloom.service.stocking import stock_shelf
+from tokenloom.text.prompt.builder import PromptBuilder
 
 HELLO = {"prompt": "Hello", "max_tokens": 1}
+JSON = st.recursive(
+    st.none() | st.floats() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)
+)
 BODY = json.dumps(HELLO).encode()
 
 
@@ -62,24 +71,39 @@ def test_a_metrics_key_alone_reads_the_totals_and_opens_nothing_else(shelf, path
         assert [status("/v1/models", key) for key in ("watch", "ada")] == [401, 200]
 
 
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/inspect/next"])
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/inspect/next", TEXT, "/tokenize"])
 def test_chat_goes_on_while_more_slow_requests_wait_than_there_are_threads(shelf, path, monkeypatch):
-    released = threading.Event()
-    for owner, name in ((shelf.embedder, "embed"), (lens, "look")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, real=real: released.wait() and real(*given))
-    with serve_here(shelf, max_queue=60) as server, ThreadPoolExecutor(61) as pool:
+    released, queued, at_work = threading.Event(), [], []
+
+    def held(real):
+        def call(*arguments, **named):
+            if HELLO["prompt"] not in [each for each in arguments if isinstance(each, str)]:
+                at_work.append(arguments)
+                released.wait()
+            return real(*arguments, **named)
+
+        return call
+
+    for owner, name in ((shelf.embedder, "embed"), (lens, "look"), (PromptBuilder, "encode")):
+        monkeypatch.setattr(owner, name, held(getattr(owner, name)))
+    monkeypatch.setattr(Lane, "run", lambda *work, run=Lane.run: queued.append(work) or run(*work))
+    slow = {"input": "a", "tokens": [5], "prompt": "a", "max_tokens": 1, "user": "x" * 20_000}
+    with serve_here(shelf) as server, ThreadPoolExecutor(60) as pool:
         try:
-            flood = [pool.submit(server.post, path, input="a", tokens=[5]) for _ in range(59)]
-            # Once the flood is in, one more request fills the queue, and a second is refused.
-            with ExitStack() as stack:
-                stack.enter_context(open_request(server, b""))
-                eventually(lambda: server.http.post("/none").status_code == 429)
-            eventually(lambda: server.post(TEXT, **HELLO).status_code == 200)
-            assert sum(each.done() for each in flood) <= 1
+            flood = [pool.submit(server.post, path, **slow) for _ in range(60)]
+            eventually(lambda: len(queued) >= 60 and at_work)
+            server.ok(TEXT, **HELLO)
+            assert len(at_work) == 1
         finally:
             released.set()
-        assert {each.result().status_code for each in flood} <= {200, 429}
+        assert {each.result().status_code for each in flood} == {200}
+
+
+@given(st.dictionaries(st.text(), JSON))
+@settings(max_examples=200, derandomize=True, deadline=None)
+def test_a_large_reply_written_in_pieces_is_the_same_json(value):
+    with patch.object(wire, "PIECE_ITEMS", 2):
+        assert wire.large_json_response(value).body == wire.json_response(value).body
 
 
 def open_request(server, body):

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from tokenloom.cache import files
 from tokenloom.cache.expiry import SWEEP_SECONDS
+from tokenloom.cache.notes import Notes
 from tokenloom.cache.pool import BlockMemory, Pages
 from tokenloom.cache.prefix import Entry, PrefixIndex
 from tokenloom.errors import GenerationError
@@ -61,6 +62,7 @@ class Stored:
 class DiskTier:
     def __init__(self, root: Path, limit: int, ttl: float | None) -> None:
         self.folder, self.limit, self._ttl = root / files.FOLDER, limit, ttl
+        self.notes = Notes(root)
         self._handle, self._owned = files.open_folder(self.folder), False
         self._index, self._serials = PrefixIndex(), count()
         self._stored: OrderedDict[int, Stored] = OrderedDict()  # least recently used first
@@ -165,9 +167,9 @@ class DiskTier:
         """Waits until the blocks kept so far have been copied out, so that their pool can be freed."""
         with self._changed:
             waiting = list(self._in_pool.values())
-            while waiting:
-                self._changed.wait_for(lambda: waiting[-1].source is None)
-                waiting.pop()
+            while waiting and self._thread.is_alive():
+                if self._changed.wait_for(lambda: waiting[-1].source is None, SWEEP_SECONDS):
+                    waiting.pop()
 
     def close(self) -> None:
         """Finishes the writing first."""
@@ -208,6 +210,7 @@ class DiskTier:
             self._start_over()
         elif not self._owned:
             self._claim()
+        self.notes.restore()
 
     def _start_over(self) -> None:
         """The folder was removed, which is how people clear a cache. What is yet to be written is kept."""

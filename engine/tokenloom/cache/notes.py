@@ -15,7 +15,7 @@ FOLDER, DIGEST_BYTES = "tokenloom-notes-1", 32
 
 class Notes:
     def __init__(self, root: Path) -> None:
-        self._folder = root / FOLDER
+        self._folder, self._standing = root / FOLDER, dict[str, bytes]()
 
     def read(self, subject: str) -> bytes | None:
         with suppress(OSError):
@@ -29,6 +29,15 @@ class Notes:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             self._path(subject).touch(mode=0o600)
             self._path(subject).write_bytes(digest)
+
+    def keep_standing(self, subject: str, digest: bytes) -> None:
+        """For a note that must last as long as blocks are being written: `restore` puts it back."""
+        self._standing[subject] = digest
+
+    def restore(self) -> None:
+        for subject, digest in list(self._standing.items()):
+            if self.read(subject) is None:
+                self.write(subject, digest)
 
     def _path(self, subject: str) -> Path:
         return self._folder / hashlib.sha256(ascii(subject).encode()).hexdigest()

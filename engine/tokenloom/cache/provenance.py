@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenloom.cache import files
+from tokenloom.cache.disk import DiskTier
 from tokenloom.cache.notes import DIGEST_BYTES, Notes
 from tokenloom.cache.prefix import Entry, block_key, first_key, tagged
 from tokenloom_weights.weight_file import WeightFile
@@ -31,9 +32,9 @@ NO_HEIR = bytes(DIGEST_BYTES)
 log = logging.getLogger(__name__)
 
 
-def bound_to_contents(fingerprint: bytes, weights: Sequence[WeightFile], root: Path, tag: bytes) -> bytes:
+def bound_to_contents(fingerprint: bytes, weights: Sequence[WeightFile], disk: DiskTier, tag: bytes) -> bytes:
     """What the model's keys are to start from. `tag` is that of its layers that keep every token."""
-    notes = Notes(root)
+    notes = disk.notes
     with ThreadPoolExecutor(thread_name_prefix="tokenloom-digest") as readers:
         digests = list(filter(None, readers.map(partial(digest_of, notes=notes), weights)))
     if len(digests) < len(weights):
@@ -41,13 +42,18 @@ def bound_to_contents(fingerprint: bytes, weights: Sequence[WeightFile], root: P
         return secrets.token_bytes(DIGEST_BYTES)
     contents, subject = hashlib.sha256(b"".join(digests)).digest(), f"the heir of {fingerprint.hex()}"
     if (heir := notes.read(subject)) is None:
-        used = earliest_use(root / files.FOLDER, fingerprint, tag)
+        used = earliest_use(disk.folder, fingerprint, tag)
         computed_them = used is not None and all(
             file.is_named_after(digest) or file.in_place_since() < used
             for file, digest in zip(weights, digests, strict=True)
         )
         notes.write(subject, heir := contents if computed_them else NO_HEIR)
-    return fingerprint if heir == contents else fingerprint + contents
+        if used is not None and not computed_them:
+            log.warning("The saved cache may be older than these weights, so it will be computed afresh.")
+    if heir != contents:
+        return fingerprint + contents
+    notes.keep_standing(subject, heir)  # or, once the folder was cleared, its new blocks would have no owner
+    return fingerprint
 
 
 def digest_of(file: WeightFile, notes: Notes) -> bytes | None:

@@ -48,7 +48,11 @@ def build_cache(runner: Runner, weights: Weights, options: Options) -> PagedCach
     if options.cache_dir:
         fingerprint += f"{runner.kernels.arithmetic} {options.quantize}".encode() + probe(runner)
         disk = open_disk(Path(options.cache_dir).expanduser(), options)
-        fingerprint = bound_to_contents(fingerprint, weights.files, disk.folder.parent, FULL_TAG)
+        try:
+            fingerprint = bound_to_contents(fingerprint, weights.files, disk, FULL_TAG)
+        except BaseException:
+            disk.close()
+            raise
     settings = len(runner.pool.blocks), BLOCK_SIZE, fingerprint, options.prefix_cache, options.cache_ttl, disk
     if layout.window_pages:
         full, windowed = (

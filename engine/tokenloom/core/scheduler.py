@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from tokenloom.cache.paged import Match, PagedCache
 from tokenloom.core.sequence import Sequence
-from tokenloom.core.shares import TURN, claims
+from tokenloom.core.shares import TURN, claims, is_at_its_limit
 from tokenloom.core.tokens import tokens_of
 from tokenloom.plan import Chunk, ChunkResult
 from tokenloom.request import FinishReason, Outcome, Request, TokenEvent
@@ -155,9 +155,18 @@ class Scheduler:
         """Moves sequences from waiting to running, while both the step and the pool have room."""
         if len(self.running) == self.max_running:
             return
+        served = set()
         for sequence in sorted(self.waiting.values(), key=self._lane):
+            if is_at_its_limit(sequence, self.running.values()):
+                continue
             if self._step_is_full(sequence) or not self._find_room(sequence):
                 break  # those behind it wait too, or a long prompt might never get in
+            if sequence.request.id in self.running:
+                served.add(sequence.request.job)
+        # Jobs take turns, so that nobody waits for all the prompts of a job that has many.
+        for sequence in list(self.waiting.values()) if served else ():
+            if sequence.request.job in served and sequence.started is None:
+                self.waiting[sequence.request.id] = self.waiting.pop(sequence.request.id)
 
     def _settle_claims(self) -> None:
         """Preempts the sequences that must give way to one that waits. `shares.py` says which those are."""

@@ -20,6 +20,12 @@ class Claim(NamedTuple):
     holder: Sequence
 
 
+def is_at_its_limit(sequence: Sequence, running: Iterable[Sequence]) -> bool:
+    """Whether its job already has all the places that it may have."""
+    job, most = sequence.request.job, sequence.request.most_places
+    return most is not None and sum(other.request.job is job for other in running) >= most
+
+
 def claims(waiting: Iterable[Sequence], running: Collection[Sequence]) -> Iterator[Claim]:
     """The holder is the newest sequence of the job that has the most places."""
     jobs = [each.request.job for each in running]
@@ -38,6 +44,8 @@ def claims(waiting: Iterable[Sequence], running: Collection[Sequence]) -> Iterat
     anybody, most_places = richest(movable)
     for newcomer in waiting:
         request = newcomer.request
+        if request.most_places is not None and places[request.job] >= request.most_places:
+            continue
         if ordinary and request.params.priority and ordinary_places > places[request.job]:
             yield Claim(newcomer, ordinary)
         elif anybody and most_places > places[request.job] + 1:

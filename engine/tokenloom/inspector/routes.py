@@ -16,12 +16,13 @@ from tokenloom.errors import GenerationError, RequestError
 from tokenloom.inspector import lens
 from tokenloom.inspector.trace import chunk_json, tokens_json
 from tokenloom.protocols.chat import ChatPrompt
-from tokenloom.protocols.lane import Lane
-from tokenloom.protocols.served import Named, Served
+from tokenloom.protocols.lane import Lane, OffLoop
+from tokenloom.protocols.served import Named, Prompts, Served
 from tokenloom.protocols.wire import Body, Json, Key, Many, json_response
 from tokenloom.service.model import Model
 from tokenloom.service.service import Service
 from tokenloom.service.shelf import Shelf
+from tokenloom.text.prompt.builder import PromptBuilder
 from tokenloom.text.prompt.edges import message_spans
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom_kernels.operands import BLOCK_SIZE
@@ -66,6 +67,19 @@ def heads_of(seen: lens.Look, layer: int) -> Response:
     return json_response({"heads": seen.attention[layer].double().round(decimals=4).tolist()})
 
 
+def parts_of_prompt(body: ChatPrompt, prompts: PromptBuilder) -> Response:
+    tokenizer = prompts.tokenizer
+    conversation = body.conversation()
+    whole, bare = prompts.build(conversation), prompts.build(replace(conversation, tools=()))
+    system = message_spans(bare, tokenizer)[0].stop if conversation.messages[0].role == "system" else 0
+    parts = {
+        "system": system,
+        "tools": len(whole.tokens) - len(bare.tokens),
+        "history": len(bare.tokens) - system,
+    }
+    return json_response({"tokens": tokens_json(tokenizer, whole.tokens[: prompts.context]), "parts": parts})
+
+
 def inspector_routes(shelf: Shelf) -> APIRouter:
     router, lens_lane, pool_lane = APIRouter(), Lane(), Lane()
     recent: dict[
@@ -103,24 +117,13 @@ def inspector_routes(shelf: Shelf) -> APIRouter:
         }
 
     @router.post("/inspect/tokens")
-    def tokens(body: Text, service: Served) -> Json:
-        tokenizer = service.prompts.tokenizer
-        return {"tokens": tokens_json(tokenizer, tokenizer.encode_prompt(body.text))}
+    async def tokens(body: Text, prompts: Prompts, run: OffLoop) -> Json:
+        tokenizer = prompts.tokenizer
+        return {"tokens": await run(lambda: tokens_json(tokenizer, tokenizer.encode_prompt(body.text)))}
 
     @router.post("/inspect/prompt")
-    def prompt(body: ChatPrompt, service: Served) -> Response:
-        prompts, tokenizer = service.prompts, service.prompts.tokenizer
-        conversation = body.conversation()
-        whole, bare = prompts.build(conversation), prompts.build(replace(conversation, tools=()))
-        system = message_spans(bare, tokenizer)[0].stop if conversation.messages[0].role == "system" else 0
-        parts = {
-            "system": system,
-            "tools": len(whole.tokens) - len(bare.tokens),
-            "history": len(bare.tokens) - system,
-        }
-        return json_response(
-            {"tokens": tokens_json(tokenizer, whole.tokens[: prompts.context]), "parts": parts}
-        )
+    async def prompt(body: ChatPrompt, prompts: Prompts, run: OffLoop) -> Response:
+        return await run(parts_of_prompt, body, prompts)
 
     @router.post("/inspect/neighbours")
     async def neighbours(body: Sum, service: Served) -> Json:

@@ -1,7 +1,7 @@
 """What the protocols share: how a body is read, how an error is shaped, and server-sent events."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
@@ -77,11 +77,37 @@ Key = Annotated[str, Depends(api_key)]
 
 
 # In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
+PIECE_DEPTH, PIECE_ITEMS = 4, 1024  # down to the lists in a choice's `logprobs`
+
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def json_response(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
+
+
+def large_json_response(value: Json) -> Response:
+    """The encoder keeps the interpreter lock, so a reply that may be hundreds of megabytes goes in pieces."""
+    return Response(b"".join(map(str.encode, json_pieces(value, PIECE_DEPTH))), media_type="application/json")
+
+
+def json_pieces(value: Any, depth: int) -> Iterator[str]:
+    if isinstance(value, dict) and value and depth:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(key)}:"
+            yield from json_pieces(item, depth - 1)
+        yield "}"
+    elif isinstance(value, list) and value:
+        step = 1 if depth and len(value) <= PIECE_ITEMS else PIECE_ITEMS
+        for start in range(0, len(value), step):
+            yield "," if start else "["
+            if step == 1:
+                yield from json_pieces(value[start], depth - 1)
+            else:
+                yield to_json(value[start : start + step])[1:-1]
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 def sse(value: Json) -> str:

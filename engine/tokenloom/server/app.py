@@ -1,11 +1,12 @@
 """The routes. Those that make a reply all take the same short way, which is `answer`.
 
 FastAPI gives each the model that the request names, as `Named`, and a `Load` that gets it ready. Tokenising
-may take a while, so it is done off the event loop.
+may take a while, so `OffLoop` runs it on another thread.
 """
 
+from collections import defaultdict
+
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool as in_thread
 
 from tokenloom.inspector.routes import inspector_routes
 from tokenloom.inspector.trace import TraceRequest
@@ -13,6 +14,7 @@ from tokenloom.protocols.anthropic import MessagesRequest
 from tokenloom.protocols.chat import ChatRequest
 from tokenloom.protocols.completions import CompletionRequest
 from tokenloom.protocols.embeddings import embedding_routes
+from tokenloom.protocols.lane import Lane, OffLoop
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.routes import response_routes
 from tokenloom.protocols.responses.store import ResponseStore
@@ -38,36 +40,40 @@ def reply_routes(metrics: Metrics, store: ResponseStore) -> APIRouter:
         return JobResponse(job, body.adapter(job), metrics, stream)
 
     @router.post("/v1/completions")
-    async def completions(body: CompletionRequest, key: Key, model: Named, load: Load) -> Response:
-        return await in_thread(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
+    async def completions(
+        body: CompletionRequest, key: Key, model: Named, load: Load, run: OffLoop
+    ) -> Response:
+        return await run(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest, key: Key, model: Named, load: Load) -> Response:
-        return await in_thread(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
+    async def chat_completions(
+        body: ChatRequest, key: Key, model: Named, load: Load, run: OffLoop
+    ) -> Response:
+        return await run(answer, body.with_defaults(model.defaults), await load(), key, body.stream)
 
     @router.post("/v1/responses")
     async def responses(
-        body: ResponsesRequest, key: Key, model: Named, load: Load, request: Request
+        body: ResponsesRequest, key: Key, model: Named, load: Load, run: OffLoop, request: Request
     ) -> Response:
         body, service = body.with_defaults(model.defaults), await load()
         session = request.scope.get("replica_session", "")
-        turn = await in_thread(read_turn, body, key, store, service.prompts, session)
-        return await in_thread(answer, turn, service, key, body.stream)
+        turn = await run(read_turn, body, key, store, service.prompts, session)
+        return await run(answer, turn, service, key, body.stream)
 
     @router.post("/v1/messages")
     async def anthropic_messages(
-        body: MessagesRequest, key: Key, model: Named, load: Load, request: Request
+        body: MessagesRequest, key: Key, model: Named, load: Load, run: OffLoop, request: Request
     ) -> Response:
         betas = ",".join(request.headers.getlist("anthropic-beta"))
-        return await in_thread(
+        return await run(
             answer, body.with_defaults(model.defaults).with_betas(betas), await load(), key, body.stream
         )
 
     @router.post("/inspect/story", deprecated=True)  # the same route, for callers that know it by this name
     @router.post("/inspect/trace")
-    async def trace(body: TraceRequest, key: Key, load: Load) -> Response:
+    async def trace(body: TraceRequest, key: Key, load: Load, run: OffLoop) -> Response:
         """A chat completion, with its prompt's tokens and what each step did for it."""
-        return await in_thread(answer, body, await load(), key, stream=False)
+        return await run(answer, body, await load(), key, stream=False)
 
     return router
 
@@ -77,7 +83,7 @@ def create_app(shelf: Shelf) -> FastAPI:
     # FastAPI's pages of docs would load from other hosts, and our errors take the place of its status 422.
     refusal = {"description": "A refusal, whose `error` has a `message` that names the cause"}
     app = FastAPI(title="tokenloom", docs_url=None, redoc_url=None, responses={"4XX": refusal})
-    app.state.shelf = shelf
+    app.state.shelf, app.state.lanes = shelf, defaultdict(Lane)
     handle_errors(app)
     metrics, store = Metrics(shelf), ResponseStore(shelf.cache_ttl)
     app.include_router(reply_routes(metrics, store))

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.errors import GenerationError
 from tokenloom.protocols.hang_up import until_hang_up
-from tokenloom.protocols.wire import Adapter, json_response
+from tokenloom.protocols.wire import Adapter, large_json_response
 from tokenloom.server.alarm import Alarm
 from tokenloom.server.errors import error_response
 from tokenloom.server.metrics import Metrics
@@ -129,7 +129,7 @@ class JobResponse(Response):
                 for delta in deltas:
                     raise_if_failed(delta)
                 collected += deltas
-            response = await asyncio.to_thread(lambda: json_response(self._adapter.whole(collected)))
+            response = await asyncio.to_thread(lambda: large_json_response(self._adapter.whole(collected)))
         except GenerationError as error:
             response = error_response(scope["path"], 500, str(error))
         await client.begin(response.status_code, response.raw_headers)
@@ -143,6 +143,10 @@ class JobResponse(Response):
                 for delta in deltas:
                     raise_if_failed(delta)
                     lines += self._adapter.streamed(delta)
+                    if delta.scored:  # a whole prompt's scores take long to write
+                        await client.write("".join(lines).encode(), more=True)
+                        lines.clear()
+                        await asyncio.sleep(0)
                 await client.write("".join(lines).encode() or b": keep-alive\n\n", more=True)
                 lines.clear()
             lines += self._adapter.ending()

@@ -126,6 +126,7 @@ class JobBuilder:
                 writer = ReplyWriter(
                     len(writers), new_text(), None if choice else account, room, spec.prompt_only
                 )
+                grammar = new_grammar() if new_grammar else None
                 request = Request(
                     prompt=prompt.tokens,
                     params=params,
@@ -133,9 +134,10 @@ class JobBuilder:
                     scope=scope,
                     seed=seed,
                     job=job,
+                    most_places=grammar.most_at_once if grammar else None,
                     choice=choice,
                     end_tokens=end_tokens,
-                    grammar=new_grammar() if new_grammar else None,
+                    grammar=grammar,
                     score_prompt=spec.score_prompt and choice == 0,
                     traced=spec.traced,
                     prediction=prediction,

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from tokenloom.cache.prefix import scope_of
 from tokenloom.errors import RequestError
 from tokenloom.protocols.fields import NO_SUMMARIES
+from tokenloom.protocols.lane import OffLoop
 from tokenloom.protocols.responses.request import ResponsesRequest, read_turn
 from tokenloom.protocols.responses.store import ResponseStore
 from tokenloom.protocols.served import Prompts
@@ -36,8 +37,8 @@ def response_routes(store: ResponseStore) -> APIRouter:
     router = APIRouter(prefix="/v1/responses")
 
     @router.post("/input_tokens")
-    def input_tokens(body: ResponsesRequest, key: Key, prompts: Prompts) -> Json:
-        prompt = prompts.build(read_turn(body, key, store, prompts).prompt)
+    async def input_tokens(body: ResponsesRequest, key: Key, prompts: Prompts, run: OffLoop) -> Json:
+        prompt = await run(lambda: prompts.build(read_turn(body, key, store, prompts).prompt))
         return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
     @router.post("/compact")

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
@@ -28,6 +29,7 @@ from tokenloom.text.grammar.wide_objects import narrowed
 from tokenloom.text.layout import Layout
 from tokenloom.text.tokenizer import Tokenizer, well_formed
 
+T = TypeVar("T")
 STACK_BYTES = 128 << 20  # it takes about 5 kB for each part on a path, and the parts are limited
 SIZING_A_STACK = threading.Lock()
 # An object's optional properties are all open at once, and each takes several of the parser's items.
@@ -60,7 +62,7 @@ class Vocabulary:
         return self._tokenizer.encode_within(text, self._tags)
 
 
-def on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+def on_a_deep_stack(work: Callable[[], T]) -> T:
     """llguidance recurses along a schema's references, and to overflow the stack would end the process."""
     with ThreadPoolExecutor(1) as thread:
         with SIZING_A_STACK:
@@ -93,7 +95,7 @@ class Grammars:
 
     def compile(self, layout: Layout, prompt_length: int, scope: bytes) -> Callable[[], Constraint]:
         """A maker of constraints, one for each choice."""
-        matcher = on_a_deep_stack(lambda: self._matcher(well_formed(self._lark(layout, scope)), scope))
+        matcher, size = on_a_deep_stack(partial(self._matcher_and_size, layout, scope))
         if matcher.is_error():
             field = layout.rules.output.field if layout.rules.output else "tools"
             raise RequestError(
@@ -116,7 +118,11 @@ class Grammars:
             limit = ThoughtLimit(budget, thought, begun_by_prompt, closing, padded, self._tokenizer.piece)
         # Copies share one lexer, which stays failed once it has run out of fuel. So it is then dropped.
         forget = self._matcher.cache_clear
-        return lambda: Constraint(matcher.deep_copy(), prompt_length, self._ends, limit, forget)
+        return lambda: Constraint(matcher.deep_copy(), prompt_length, self._ends, limit, forget, size)
+
+    def _matcher_and_size(self, layout: Layout, scope: bytes) -> tuple[LLMatcher, int]:
+        lark = well_formed(self._lark(layout, scope))
+        return self._matcher(lark, scope), len(lark)
 
     def _lark(self, layout: Layout, scope: bytes) -> str:
         book, output = RuleBook(), layout.rules.output if layout.rules.calls != "required" else None

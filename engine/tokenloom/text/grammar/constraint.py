@@ -8,6 +8,8 @@ from llguidance import LLMatcher
 
 from tokenloom.text.formats.thoughts import ThoughtFormat
 
+# A mask's time may grow with its grammar, and every reply waits for it. So a job has only so much in a step.
+CHARACTERS_A_STEP = 500_000
 OVERRUN = 8  # tokens past its budget within which a thought is cut: it may be in a tag or a character
 
 
@@ -43,7 +45,10 @@ class Constraint:
         end_tokens: frozenset[int],
         limit: ThoughtLimit | None,
         on_failure: Callable[[], None],
+        size: int,
     ) -> None:
+        """`size` is the length of the grammar's text."""
+        self.most_at_once = max(CHARACTERS_A_STEP // size, 1)  # of one job's choices
         self._matcher, self._end_tokens, self._limit = matcher, end_tokens, limit
         self._on_failure = on_failure
         self._start = self._committed = prompt_length
