@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -127,9 +128,13 @@ def test_more_streams_than_open_files_get_429s(tiny, hard_limit, accepted):
         serve(model, "--max-queue", 200, "--device", "cpu", preexec_fn=limit) as server,
         ExitStack() as stack,
     ):
-        statuses = Counter(
-            stack.enter_context(open_request(server, endless)).recv(12)[-3:] for _ in range(260)
-        )
+        server.ok(TEXT, **HELLO)
+        server.process.send_signal(signal.SIGSTOP)  # so that they all arrive at once
+        try:
+            burst = [stack.enter_context(open_request(server, endless)) for _ in range(260)]
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        statuses = Counter(connection.recv(12)[-3:] for connection in burst)
     assert statuses == {b"200": accepted, b"429": 260 - accepted}
 
 

@@ -1,5 +1,6 @@
 """The life of a serving process: its open files, signals, and what it does when an engine fails."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -10,7 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -20,6 +23,7 @@ KEEP_ALIVE_SECONDS = 120
 FAILING_SECONDS = 2  # for errors to be sent, and for /health to be seen failing
 SWITCH_SECONDS = 0.0005
 MOST_FILES = 65_536
+FULL_SECONDS = 0.01  # between two looks at whether another connection has room
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,39 @@ class Server(uvicorn.Server):
         announce()
         threading.Thread(target=self._exit_on_failure, daemon=True).start()
         self.run([listener])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._accepting = [asyncio.create_task(self._accept(listener)) for listener in sockets or ()]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
+        await super().shutdown(sockets)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        """The event loop would take connections until the files ran out, and then drop the rest unanswered.
+
+        This leaves them in the system's queue until there is room.
+        """
+        loop, most = asyncio.get_running_loop(), room_for_requests() * 3 // 2
+        protocol: Any = self.config.http_protocol_class
+        settings = {
+            "config": self.config,
+            "server_state": self.server_state,
+            "app_state": self.lifespan.state,
+        }
+        listener.setblocking(False)
+        listener.listen(self.config.backlog)
+        while True:
+            while len(self.server_state.connections) >= most:
+                await asyncio.sleep(FULL_SECONDS)
+            try:
+                connection, _ = await loop.sock_accept(listener)
+                await loop.connect_accepted_socket(partial(protocol, **settings), connection)
+            except OSError:  # the client has gone already, or something else has taken the last file
+                await asyncio.sleep(FULL_SECONDS)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
