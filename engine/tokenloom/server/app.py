@@ -73,7 +73,7 @@ def reply_routes(metrics: Metrics, store: ResponseStore) -> APIRouter:
     @router.post("/inspect/trace")
     async def trace(body: TraceRequest, key: Key, load: Load, run: OffLoop) -> Response:
         """A chat completion, with its prompt's tokens and what each step did for it."""
-        return await run(answer, body, await load(), key, stream=False)
+        return await run(answer, body, await load(), key, False)
 
     return router
 
