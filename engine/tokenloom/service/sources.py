@@ -3,8 +3,10 @@
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Self
 
@@ -55,7 +57,10 @@ def as_load_errors() -> Iterator[None]:
 @as_load_errors()
 def open_sources(model: str | os.PathLike[str], options: Options) -> Sources:
     device, template = choose_device(options), options.chat_template and read_template(options.chat_template)
-    target = open_checkpoint(model)
+    with ThreadPoolExecutor(1, "tokenloom-importer") as meanwhile:  # since the Hub takes a while to answer
+        if device.type == "cpu" and options.kernels != "reference":
+            meanwhile.submit(import_module, "tokenloom_kernels.cpu.backend")
+        target = open_checkpoint(model)
     if template:
         target = replace(target, chat_templates={"default": template})
     if target.block_types and options.quantize != "none" and not rounds_anything(target, options.quantize):
