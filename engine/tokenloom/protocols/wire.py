@@ -76,9 +76,9 @@ async def api_key(request: Request) -> str:
 Key = Annotated[str, Depends(api_key)]
 
 
-# In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
 PIECE_DEPTH, PIECE_ITEMS = 4, 1024  # down to the lists in a choice's `logprobs`
 
+# In ASCII, since some clients split lines at U+2028, and half a surrogate pair has no UTF-8.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
