@@ -38,6 +38,7 @@ from tokenloom_kernels.operands import Matrix
 
 PANEL = 64  # outputs in a task
 TASK_ROWS = 16 * TILE_ROWS
+SLAB_WEIGHTS = 6 << 20  # few large copies, since a reader waits for the interpreter lock after each
 LOOKAHEAD = 16  # steps
 
 
@@ -47,8 +48,9 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arena: Arena) 
     tall, wide = round_up(outputs, PANEL), round_up(inputs, lane)
     data = arena.take(tall * wide * dtype.itemsize).view(dtype).view(tall // STRIP, wide // lane, STRIP, lane)
     # A slab at a time, so that no second copy of a large matrix is ever held.
-    for start in range(0, outputs, 16 * PANEL):
-        slab = weight[start : start + 16 * PANEL].to(dtype)
+    rows = round_up(SLAB_WEIGHTS // inputs + 1, PANEL)
+    for start in range(0, outputs, rows):
+        slab = weight[start : start + rows].to(dtype)
         if any(padding := (0, wide - inputs, 0, -len(slab) % PANEL)):  # padding by nothing would still copy
             slab = torch.nn.functional.pad(slab, padding)
         strips = slab.contiguous().view(torch.int32 if lane == 2 else dtype).unflatten(0, (-1, STRIP)).mT
