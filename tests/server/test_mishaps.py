@@ -108,9 +108,8 @@ def test_a_large_reply_written_in_pieces_is_the_same_json(value):
 
 
 def open_request(server, body):
-    """With no body, it is left waiting for one."""
     connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port), timeout=120)
-    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) or 1}\r\n\r\n"
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
 

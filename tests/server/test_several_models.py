@@ -172,7 +172,7 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(folders, alone, 
         response = server.post(TEXT, model="b", **ASK)
         assert response.status_code == 503 and "model.safetensors" in response.text
         assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
-        assert loaded(server) == "a"
+        assert (loaded(server), text_of(server, "a")) == ("a", alone["a"])
         shutil.rmtree(weights.parent)
         shutil.copytree(folders["c"], weights.parent)  # and what is there by then is what gets loaded
         assert text_of(server, "b") == alone["c"]

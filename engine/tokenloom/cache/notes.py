@@ -1,4 +1,4 @@
-"""Remembers a few digests beside the disk cache, from one start to the next. A lost note costs only time.
+"""Remembers a few digests beside the disk cache, from one start to the next.
 
     tokenloom-notes-1/KEY    the folder's name carries the format's version
 

@@ -67,14 +67,15 @@ def list_models(command: typer.Context, typed: list[str], options: Options) -> l
     from_environment = list(filter(None, [os.environ.get("TOKENLOOM_MODEL")]))
     tables, listed = {identity(name): table for name, table in in_config.items()}, []
     for name in dict.fromkeys(typed or from_environment or in_config or [DEFAULT_MODEL]):
-        own = dict(tables.get(identity(name), {}))
+        table = tables.get(identity(name), {})
+        own = dict(table)
         sampling = {field: own.pop(field, command.params[field]) for field in SAMPLING}
         sampling = {field: value for field, value in sampling.items() if value is not None}
         try:
             SamplingParams(**sampling)  # only to refuse a value that is out of range
             listed.append(Listed(name, replace(options, **own), sampling))
         except (LoadError, RequestError) as error:
-            if tables.get(identity(name)):
+            if table:
                 raise LoadError(f"--config {command.params['config']}, for {name}: {error}") from error
             raise
     return listed

@@ -40,7 +40,7 @@ class ProgressLine(logging.Handler):
 def while_loading(load: Callable[[], object], make: Callable[[], T]) -> T:
     """Calls both. `make` runs as soon as `load` says that it waits for the threads which read the weights.
 
-    Those seldom need the interpreter lock, so this is the one time when Python's work costs nothing.
+    Those copy without the interpreter lock, so part of their work is hidden behind Python's.
     """
     made = cache(make)
 

@@ -48,6 +48,12 @@ def choose_dtype(options: Options, device: torch.device, stored: torch.dtype) ->
     return stored if stored in DTYPES.values() else torch.float32
 
 
+def import_cpu_kernels(options: Options, device: torch.device) -> None:
+    """If `open_kernels` will need them. Another thread can do this ahead of time."""
+    if device.type == "cpu" and options.kernels != "reference":
+        import tokenloom_kernels.cpu.backend  # noqa: F401
+
+
 def open_kernels(options: Options, device: torch.device, dtype: torch.dtype) -> Kernels:
     """A back end is imported only when it is used: Triton exists only on Linux, and Numba is slow to load."""
     if options.kernels == "reference":

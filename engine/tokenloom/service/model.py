@@ -32,7 +32,7 @@ class Model:
         return Service(self._sources, self._options, memory)
 
     def prompts(self) -> PromptBuilder:
-        self._prompts = self._prompts or prompts_for(self._sources.target, self.context)
+        self._prompts = self._prompts or prompts_for(self._sources.target)
         return replace(self._prompts, context=self.context)
 
     def _plan(self, sources: Sources) -> None:

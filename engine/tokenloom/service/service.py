@@ -34,7 +34,7 @@ class Service:
         """It is sized to `memory` bytes, or else to what is free."""
         sources = model if isinstance(model, Sources) else open_sources(model, options)
         checkpoint, draft = sources.target, sources.draft
-        prompts = prompts_for(checkpoint, context=0)  # first, so that a fault in them shows at once
+        prompts = prompts_for(checkpoint)  # first, so that a fault in them shows at once
         with as_load_errors():
             engine = build_engine(checkpoint, sources.open_kernels(options), options, draft, memory)
         self.name, self.context = checkpoint.name, engine.runner.context
@@ -66,10 +66,11 @@ class Service:
         return_freed_memory()
 
 
-def prompts_for(checkpoint: Checkpoint, context: int) -> PromptBuilder:
+def prompts_for(checkpoint: Checkpoint) -> PromptBuilder:
+    """Its context is 0, for the caller to replace once the engine has been sized."""
     tokenizer = Tokenizer(checkpoint.tokenizer_json)
     renderer = ChatRenderer(tokenizer, checkpoint.chat_templates, checkpoint.special_tokens)
-    return PromptBuilder(tokenizer, renderer, context, checkpoint.spec.vocab_size)
+    return PromptBuilder(tokenizer, renderer, 0, checkpoint.spec.vocab_size)
 
 
 def end_tokens_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:

@@ -7,7 +7,8 @@ Where memory is short, the model that has been idle longest is unloaded. If none
 to new requests until its last has finished. Those new requests wait their turn, so neither model can keep the
 other out. If everybody who waits for a model hangs up, nothing is unloaded for it.
 
-All of this runs on the event loop, and so needs no lock but the one that keeps the order.
+All the deciding is done on the event loop, and so needs no lock but the one that keeps the order. One other
+thread does the loading, unloading and erasing.
 """
 
 import asyncio

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from tokenloom.devices.choice import choose_device, choose_dtype, open_kernels
+from tokenloom.devices.choice import choose_device, choose_dtype, import_cpu_kernels, open_kernels
 from tokenloom.errors import LoadError
 from tokenloom.model.quantisation import rounds_anything
 from tokenloom.options import Options
@@ -58,8 +57,7 @@ def as_load_errors() -> Iterator[None]:
 def open_sources(model: str | os.PathLike[str], options: Options) -> Sources:
     device, template = choose_device(options), options.chat_template and read_template(options.chat_template)
     with ThreadPoolExecutor(1, "tokenloom-importer") as meanwhile:  # since the Hub takes a while to answer
-        if device.type == "cpu" and options.kernels != "reference":
-            meanwhile.submit(import_module, "tokenloom_kernels.cpu.backend")
+        meanwhile.submit(import_cpu_kernels, options, device)
         target = open_checkpoint(model)
     if template:
         target = replace(target, chat_templates={"default": template})
