@@ -268,3 +268,17 @@ print("torch._refs" in sys.modules)
 """
     done = subprocess.run([TOKENLOOM[0], "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["False", "True"]
+
+
+def test_a_start_on_a_gpu_can_make_the_random_numbers_that_its_checks_need():
+    program = """
+from tokenloom.cli.starting import starting
+from tokenloom.options import Options
+with starting(Options()):
+    import torch
+    from tokenloom.devices import choice
+    choice.nvidia.problem = lambda triton: None
+    print(choice.choose_device(Options()), torch.Generator().manual_seed(5).initial_seed())
+"""
+    done = subprocess.run([TOKENLOOM[0], "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ["cuda", "5"], done.stderr

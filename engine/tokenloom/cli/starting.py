@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import TypeVar
 
+from tokenloom.late_imports import put_off_part_of_torch
 from tokenloom.options import Options
 from tokenloom_kernels.progress import LOADING, log
 
@@ -57,29 +56,13 @@ def while_loading(load: Callable[[], object], make: Callable[[], T]) -> T:
     return made()
 
 
-def put_off(name: str) -> None:
-    """Importing that module does nothing, until somebody asks for a thing that is in it."""
-
-    def look_up(attribute: str) -> object:
-        if attribute.startswith("__"):  # such as __file__, which `inspect` asks every module for
-            raise AttributeError(attribute)
-        if sys.modules[name] is stand_in:
-            del sys.modules[name]
-        return getattr(import_module(name), attribute)
-
-    stand_in = ModuleType(name)
-    vars(stand_in)["__getattr__"] = look_up
-    sys.modules.setdefault(name, stand_in)
-
-
 @contextmanager
 def starting(options: Options) -> Iterator[None]:
     # PyTorch reads these as it is imported. Its idle threads would otherwise spin on the kernels' cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if options.threads:
         os.environ.setdefault("OMP_NUM_THREADS", str(options.threads))
-    # Over a quarter of PyTorch's import is rules for tensors with no data, which only its compiler needs.
-    put_off("torch._meta_registrations")
+    put_off_part_of_torch()
     gc.disable()  # a start makes half a million objects that all live on, and the collector would walk them
     log.addHandler(line := ProgressLine())
     log.setLevel(logging.DEBUG)

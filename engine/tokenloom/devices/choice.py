@@ -9,6 +9,7 @@ import torch
 
 from tokenloom.devices import nvidia
 from tokenloom.errors import LoadError
+from tokenloom.late_imports import finish_importing_torch
 from tokenloom.options import Options
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
@@ -24,6 +25,7 @@ def choose_device(options: Options) -> torch.device:
         return torch.device("cpu")
     problem = nvidia.problem(triton=options.kernels != "reference")
     if problem is None:
+        finish_importing_torch()
         return torch.device("cuda")
     if options.device == "cuda":
         raise LoadError(f"CUDA can't be used. {problem}")
