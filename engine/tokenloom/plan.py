@@ -107,4 +107,5 @@ class StepRecord(NamedTuple):
 
     number: int  # of the step, since the engine started
     seconds: float
+    sequences: int  # that the step had in all
     result: ChunkResult

@@ -63,6 +63,7 @@ def build_engine(
         speculator,
         sampler,
         runner,
+        *models[0],
     )
 
 

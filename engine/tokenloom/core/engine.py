@@ -20,9 +20,11 @@ from tokenloom.core.scheduler import Scheduler
 from tokenloom.core.step_log import StepLog
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.decoding.speculator import Speculator
+from tokenloom.model.quantisation import Formats
 from tokenloom.model.runner import Picks, Runner
 from tokenloom.plan import Chunk, ChunkResult, results_of
 from tokenloom.request import TokenEvent
+from tokenloom_weights.spec import Weights
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,10 @@ class Engine:
     speculator: Speculator
     sampler: Sampler
     runner: Runner
-    step_log: StepLog = field(default_factory=StepLog)  # for the inspector
+    # These three are for the inspector.
+    weights: Weights
+    formats: Formats
+    step_log: StepLog = field(default_factory=StepLog)
 
     def step(self, send_replies: Callable[[], None] = lambda: None) -> list[TokenEvent]:
         """`send_replies` wakes other threads, so it is called just when this one is about to wait."""

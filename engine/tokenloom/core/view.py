@@ -8,10 +8,10 @@ from copy import deepcopy
 from dataclasses import astuple, dataclass, field
 from operator import add
 
+from tokenloom.core.step_log import Note
 from tokenloom.core.thread import EngineThread
 from tokenloom.decoding.speculator import Acceptance
 from tokenloom.model.decoder import Decoder
-from tokenloom.plan import StepRecord
 
 FREE, CACHED, IN_USE, SHARED = "fcus"
 
@@ -54,7 +54,7 @@ class ScopePicture:
     """What one scope has in the engine. Another scope's blocks look free, and its chunks are left out."""
 
     block_states: str  # a letter for each page of the pool
-    recent_steps: list[list[StepRecord]]
+    recent_steps: list[list[Note]]
 
 
 class EngineView:

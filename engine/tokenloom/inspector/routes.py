@@ -1,7 +1,7 @@
 """The inspector's page and the routes behind its views. `trace.py` has the one that makes a reply."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -145,6 +145,10 @@ def inspector_routes(shelf: Shelf) -> APIRouter:
         seen = await lens_lane.run(look, model, service, key, body.tokens)
         return await lens_lane.run(heads_of, seen, body.layer)
 
+    @router.post("/inspect/roofline")
+    async def roofline(service: Served) -> Json:
+        return asdict(await lens_lane.run(service.measure_roofline))
+
     @router.get("/inspect/pool")
     async def pool(key: Key, model: Named, cache_salt: str = "") -> Json:
         """The page asks for this all the time. So it neither loads a model nor keeps one loaded."""
@@ -152,13 +156,10 @@ def inspector_routes(shelf: Shelf) -> APIRouter:
         if service := shelf.loaded.get(model):
             with suppress(GenerationError):  # it has been unloaded since
                 picture = await pool_lane.run(service.view.picture, scope_of(key, cache_salt))
-        numbers: dict[int, int] = {}  # for the requests, afresh: gaps in their ids would count other scopes'
-        batches: list[list[Json]] = []
-        for step in picture.recent_steps:
-            batches.append([])
-            for record in step:
-                number = numbers.setdefault(record.result.chunk.request_id, len(numbers))
-                batches[-1].append(chunk_json(record) | {"request": number})
+        batches = [
+            [chunk_json(note.record) | {"request": note.request_number} for note in step]
+            for step in picture.recent_steps
+        ]
         return {"blocks": picture.block_states, "block_size": BLOCK_SIZE, "batches": batches[-STEPS_SHOWN:]}
 
     return router

@@ -11,6 +11,7 @@ from tokenloom.cache.misses import History
 from tokenloom.cache.prefix import scope_of
 from tokenloom.core.build import build_engine
 from tokenloom.core.engine import Engine
+from tokenloom.core.roofline import Roofline, measure_roofline
 from tokenloom.core.thread import EngineThread
 from tokenloom.core.view import EngineView
 from tokenloom.devices.choice import DTYPES, describe_device
@@ -60,6 +61,9 @@ class Service:
         if self._history:
             self._history.forget(scope)
         return self._thread.call(lambda: self._thread.engine.scheduler.forget(scope))
+
+    def measure_roofline(self) -> Roofline:
+        return measure_roofline(self._thread)
 
     def close(self) -> None:
         self._thread.close()
