@@ -23,18 +23,30 @@ class Blocks:
     def __getitem__(self, outputs: slice | Tensor) -> Self:
         return type(self)(self.format, {name: values[outputs] for name, values in self.fields.items()})
 
+    def codes(self) -> Tensor:
+        """[outputs, blocks, block] uint8"""
+        format, codes = self.format, from_plane(self.fields["low"], self.format.low)
+        return (
+            codes | from_plane(self.fields["high"], format.high) << format.low.bits if format.high else codes
+        )
+
+    def scales(self) -> Tensor:
+        """[outputs, blocks, groups] fp32"""
+        scales = self.fields["scales"].float()
+        scales = (torch.exp2(scales - 127) if self.format.exponents else scales) * self.format.unit
+        return scales * self.fields.get("subscales", 1)
+
+    def minimums(self) -> Tensor:
+        """[outputs, blocks, groups] fp32, in a format that has them."""
+        return self.fields["minimums"].float() * self.fields.get("subminimums", 1)
+
     def weights(self) -> Tensor:
         """[outputs, inputs] fp32"""
-        format, fields = self.format, self.fields
-        codes = from_plane(fields["low"], format.low)
-        if format.high:
-            codes = codes | from_plane(fields["high"], format.high) << format.low.bits
+        format, codes = self.format, self.codes()
         levels = torch.tensor(format.levels, dtype=torch.float32, device=codes.device)[codes.int()]
-        scales = fields["scales"].float()
-        scales = (torch.exp2(scales - 127) if format.exponents else scales) * format.unit
-        weights = levels.unflatten(2, (-1, format.group)) * (scales * fields.get("subscales", 1))[..., None]
+        weights = levels.unflatten(2, (-1, format.group)) * self.scales()[..., None]
         if format.has_minimums:
-            weights -= (fields["minimums"].float() * fields.get("subminimums", 1))[..., None]
+            weights -= self.minimums()[..., None]
         return weights.flatten(1)
 
 

@@ -30,6 +30,17 @@ Reason = Literal[
     "no_snapshot",
     "disabled",
 ]
+IN_WORDS: dict[Reason, str] = {
+    "new_prompt": "it is a new prompt",
+    "system_prompt_changed": "the system prompt changed",
+    "tools_changed": "the tools changed",
+    "history_edited": "the history was edited",
+    "rerendered": "the same messages gave other tokens",
+    "no_snapshot": "no snapshot was kept near the end of the match",
+    "evicted": "its blocks were evicted",
+    "expired": "its blocks had expired",
+    "disabled": "the prefix cache is disabled for it",
+}
 RECORDS_A_SCOPE = 256
 CANDIDATES = 16  # of those, the nearest so many are looked at closely
 MOST_BYTES = 32 << 20  # for all scopes together

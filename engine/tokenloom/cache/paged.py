@@ -13,6 +13,7 @@ from typing import Generic, TypeVar, cast
 
 from tokenloom.cache.blocks import BlockTable, KVBlocks
 from tokenloom.cache.disk import DiskTier, Filed
+from tokenloom.cache.evictions import Evictions
 from tokenloom.cache.pool import BlockPool, Group
 from tokenloom.cache.prefix import first_key
 from tokenloom.plan import Chunk
@@ -45,6 +46,7 @@ class PagedCache(Generic[Table]):
         self.block_size, self.reuse, self.ttl, self.disk = block_size, reuse, ttl, disk
         self.pool = BlockPool(pages)
         self.full = KVBlocks(group, self.pool, block_size, disk)  # of the layers that keep every token
+        self.evictions = Evictions()
         self._fingerprint, self._touched = fingerprint, -1
 
     def new_table(self, request: Request) -> Table:
@@ -158,7 +160,11 @@ class PagedCache(Generic[Table]):
     def _free_up(self, pages: int) -> None:
         """Evicts until so many pages are free. They must be available."""
         while len(self.pool.free) < pages:
-            self.full.discard(next(iter(self.full.idle)))
+            self._evict(self.full, next(iter(self.full.idle)))
+
+    def _evict(self, blocks: KVBlocks, block: int) -> None:
+        self.evictions.note("block", self.pool.pages_of(block), blocks.index.entries[block].scope)
+        blocks.discard(block)
 
     def _load(self, table: Table, tokens: list[int], known: int, usable: int) -> int:
         size = self.block_size

@@ -137,6 +137,10 @@ class ResumingCache(PagedCache[Table], ABC):
         super().release(table, tokens)
         table.position, table.last, table.trailing = 0, None, []
 
+    def snapshots_in(self, scope: bytes, tokens: list[int]) -> list[Snapshot]:
+        """Those that the pool has along a text. Looking doesn't count as using them."""
+        return self._trail(self._empty_table(scope), tokens, len(tokens))
+
     def _trail(self, table: Table, tokens: list[int], limit: int) -> list[Snapshot]:
         self.full.key(table, tokens, limit // self.block_size)
         return list(self.snapshots.along(table.keys, tokens, limit))
@@ -204,7 +208,7 @@ class ResumingCache(PagedCache[Table], ABC):
             if oldest is not None and self.full.idle[oldest].clock + BLOCK_GRACE < min(snapshot_rank, rank):
                 self._evict_block(oldest)
             elif weakest and snapshot_rank < rank:
-                self._drop(weakest)
+                self._evict_snapshot(weakest)
                 self._prune(weakest)
             else:
                 return
@@ -216,10 +220,15 @@ class ResumingCache(PagedCache[Table], ABC):
         """A snapshot is of no use without the blocks that lead to it."""
         index = self.full.index
         ending_there = self.snapshots.ending_in(index.entries[block])
-        self.full.discard(block)
+        self._evict(self.full, block)
         for snapshot in ending_there:
             if index.closest(snapshot.parent, snapshot.tail)[0] < len(snapshot.tail):
-                self._drop(snapshot)
+                self._evict_snapshot(snapshot)
+
+    def _evict_snapshot(self, snapshot: Snapshot) -> None:
+        free_before = len(self.pool.free)
+        self._drop(snapshot)
+        self.evictions.note("snapshot", self.pool.free[free_before:], snapshot.scope)
 
     def _prune(self, dropped: Snapshot) -> None:
         """Evicts the blocks that led only to this snapshot, such as those of a dropped thought."""
@@ -229,7 +238,7 @@ class ResumingCache(PagedCache[Table], ABC):
             entry = index.entries[block]
             if (entry.key and index.has_children(entry.key)) or self.snapshots.ending_in(entry):
                 return
-            self.full.discard(block)
+            self._evict(self.full, block)
             block = index.full.get(entry.parent)
 
     def _drop(self, snapshot: Snapshot) -> None:

@@ -200,7 +200,7 @@ class WindowCache(ResumingCache[WindowTable]):
 
     def _free_up(self, pages: int, rank: float = math.inf) -> None:
         while len(self.pool.free) < pages and self.windowed.idle:
-            self.windowed.discard(next(iter(self.windowed.idle)))
+            self._evict(self.windowed, next(iter(self.windowed.idle)))
         super()._free_up(pages, rank)
 
     def _filed(self, table: WindowTable, tokens: list[int]) -> list[Filed]:

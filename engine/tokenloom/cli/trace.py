@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenloom.cache.misses import IN_WORDS
 from tokenloom.cli.child import child_server
 from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
 from tokenloom.cli.remote import accepted, answered_by, connect
@@ -59,7 +60,7 @@ def lines_of(traced: Json) -> list[str]:
         f"{len(prompt)} tokens",
         "  " + "  ".join(f"{token['id']}={quoted([token])}" for token in prompt),
     ]
-    reason = f" ({cache['miss_reason']})" * bool(cache["miss_reason"])
+    reason = f", because {IN_WORDS.get(miss, miss)} [{miss}]" if (miss := cache["miss_reason"]) else ""
     lines += [
         "",
         "Cache lookup",

@@ -7,11 +7,17 @@ to change behind it. Any thread may ask.
 from copy import deepcopy
 from dataclasses import astuple, dataclass, field
 from operator import add
+from typing import NamedTuple
 
+from tokenloom.cache.evictions import Eviction
+from tokenloom.cache.resuming import ResumingCache
+from tokenloom.cache.snapshots import Kind
 from tokenloom.core.step_log import Note
 from tokenloom.core.thread import EngineThread
 from tokenloom.decoding.speculator import Acceptance
 from tokenloom.model.decoder import Decoder
+from tokenloom.model.quantisation import Formats
+from tokenloom_kernels.pages import PageLayout
 
 FREE, CACHED, IN_USE, SHARED = "fcus"
 
@@ -55,6 +61,13 @@ class ScopePicture:
 
     block_states: str  # a letter for each page of the pool
     recent_steps: list[list[Note]]
+    evictions: list[Eviction]
+    snapshot_pages: list[int]
+
+
+class SnapshotPlace(NamedTuple):
+    position: int  # how many tokens it comes after
+    kind: Kind
 
 
 class EngineView:
@@ -69,6 +82,22 @@ class EngineView:
     @property
     def decoder(self) -> Decoder:
         return self._thread.engine.runner.decoder
+
+    @property
+    def layout(self) -> PageLayout:
+        return self._thread.engine.runner.layout
+
+    @property
+    def formats(self) -> Formats:
+        """Each part of them can be read from the model's files again, unless `files_have_changed`."""
+        return self._thread.engine.formats
+
+    @property
+    def guesses(self) -> bool:
+        return bool(self._thread.engine.speculator.drafters)
+
+    def files_have_changed(self) -> bool:
+        return not all(file.is_unchanged() for file in self._thread.engine.weights.files)
 
     def counts(self) -> Counts:
         """Doesn't wait for a step to end, so that a hung engine can still be watched."""
@@ -91,6 +120,15 @@ class EngineView:
         """Waits for the gap between two steps, when everything agrees."""
         return self._thread.call(lambda: self._picture(scope))
 
+    def snapshots_in(self, scope: bytes, tokens: list[int]) -> list[SnapshotPlace]:
+        """Those that the pool has along a text. Only a model with states or windows takes any."""
+        cache = self._thread.engine.scheduler.cache
+        if not isinstance(cache, ResumingCache):
+            return []
+        return self._thread.call(
+            lambda: [SnapshotPlace(each.position, each.kind) for each in cache.snapshots_in(scope, tokens)]
+        )
+
     def _picture(self, scope: bytes) -> ScopePicture:
         engine = self._thread.engine
         cache = engine.scheduler.cache
@@ -102,4 +140,11 @@ class EngineView:
         for block in blocks:
             for page in cache.pool.pages_of(block):
                 states[page] = {0: CACHED, 1: IN_USE}.get(cache.pool.holders[block], SHARED)
-        return ScopePicture("".join(states), engine.step_log.look(scope))
+        snapshots = cache.snapshots if isinstance(cache, ResumingCache) else ()
+        in_snapshots = {block for each in snapshots if each.scope == scope for block in each.blocks}
+        return ScopePicture(
+            block_states="".join(states),
+            recent_steps=engine.step_log.look(scope),
+            evictions=cache.evictions.recent(scope),
+            snapshot_pages=[page for block in in_snapshots for page in cache.pool.pages_of(block)],
+        )

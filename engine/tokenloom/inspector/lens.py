@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.model.decoder import Decoder
+from tokenloom.model.ends import Head
 from tokenloom.model.staging import Staging
 from tokenloom.plan import Chunk
 from tokenloom_kernels.interface import Kernels
@@ -18,6 +19,8 @@ from tokenloom_kernels.operands import (
     Matrix,
     Norm,
     PagedBatch,
+    Routes,
+    Routing,
     StateLayer,
     StepShape,
 )
@@ -26,9 +29,17 @@ from tokenloom_kernels.reference import ReferenceKernels, attention_weights, gat
 MOST_TOKENS = 128
 
 
+class Choices(NamedTuple):
+    """What one layer's router chose. Both are [tokens, chosen], with each token's best choice first."""
+
+    experts: Tensor
+    shares: Tensor
+
+
 class Look(NamedTuple):
     attention: list[Tensor]  # for each layer, [heads, tokens, tokens]
     logits: Tensor  # [layers, vocabulary]: for the next token, had the model stopped after each layer
+    choices: list[Choices]  # for each layer that has experts
 
 
 class Lens(ReferenceKernels):
@@ -40,6 +51,7 @@ class Lens(ReferenceKernels):
         self._owner, self._watched = owner, watched
         self.streams: list[Tensor] = []
         self.weights: list[Tensor] = []
+        self.choices: list[Choices] = []
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return torch.cat([self._owner.unpack_rows(table, row, row + 1) for row in ids.tolist()])
@@ -72,6 +84,12 @@ class Lens(ReferenceKernels):
         self.weights.append(attention_weights(queries, keys, scale, causal, window, sinks).cpu())
         return super().attention(q, kv, batch, scale, causal, window, sinks)
 
+    def route(self, scores: Tensor, routing: Routing, real: Tensor) -> Routes:
+        routes = super().route(scores, routing, real)
+        experts = torch.searchsorted(routes.starts, routes.places, right=True) - 1  # who owns each row
+        self.choices.append(Choices(experts.cpu(), routes.shares.cpu()))
+        return routes
+
     def gated_delta(
         self, qkv: Tensor, gates: Tensor, rates: Tensor, rule: DeltaRule, state: StateLayer, batch: PagedBatch
     ) -> Tensor:
@@ -79,17 +97,25 @@ class Lens(ReferenceKernels):
         return super().gated_delta(qkv, gates, rates, rule, state, batch)
 
 
+class NoHead(Head):
+    """Only the last token's logits are wanted, and those are made afterwards."""
+
+    def __call__(self, ops: Kernels, x: Tensor) -> Tensor:
+        return x
+
+
 def look(decoder: Decoder, tokens: list[int]) -> Look:
     """It has a pool of its own, so it changes nothing that a request could see."""
     after_layers = [*(layer.mixer_norm for layer in decoder.layers[1:]), decoder.final_norm]
     lens, count = Lens(decoder.kernels, after_layers), len(tokens)
-    blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, 1, count)
+    # Every token is an output, or the last layer would route only the last one.
+    blocks, shape = tuple(range(-(-count // BLOCK_SIZE))), StepShape(count, 1, count, count)
     staging = Staging(shape, count, lens.device, state_pages=lens.lay_out(decoder.spec.memories).state_pages)
-    staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=1)], shape)
+    staging.write_chunks([Chunk(tuple(tokens), start=0, blocks=blocks, outputs=count)], shape)
     pool = lens.new_pool(decoder.spec.memories, len(blocks))
-    replace(decoder, kernels=lens).forward(staging.batch(shape), pool)
+    replace(decoder, kernels=lens, head=NoHead(decoder.head.matrix)).forward(staging.batch(shape), pool)
     logits = decoder.head(lens, normalise(torch.stack(lens.streams), decoder.final_norm))
-    return Look(lens.weights, logits.cpu())
+    return Look(lens.weights, logits.cpu(), lens.choices)
 
 
 def similarities(decoder: Decoder, plus: list[int], minus: list[int]) -> Tensor:

@@ -35,6 +35,7 @@ def tokens_json(tokenizer: Tokenizer, tokens: Iterable[int]) -> list[Json]:
     spelled = ((token, tokenizer.piece(token)) for token in tokens)
     return [
         {"id": token, "text": piece.decode(errors="backslashreplace"), "bytes": piece.hex(" ")}
+        | ({"special": True} if token in tokenizer.special else {})
         for token, piece in spelled
     ]
 

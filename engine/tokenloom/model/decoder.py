@@ -8,6 +8,7 @@ for every token that could come next.
 The decoder doesn't know which kinds of mixer and MLP it has. `loading.py` builds it, and says how to add one.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -53,6 +54,7 @@ class Decoder:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Head  # often the embedding table again
+    matrices: Mapping[str, Sequence[Matrix]]  # all of the above once more, by name, for the inspector
 
     def forward(self, batch: PagedBatch, pool: KVPool) -> Tensor:
         """Gives logits, [outputs, vocabulary] fp32, and leaves every token's keys and values in the pool.

@@ -67,6 +67,7 @@ def load_decoder(
         positions=read.matrix("positions") if spec.learned_positions else None,
         layers=loaded_layers,
         final_norm=read.norm("final_norm", gain=spec.logit_gain),  # which the head passes on
+        matrices=read.packed,
     )
 
 

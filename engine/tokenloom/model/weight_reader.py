@@ -1,7 +1,7 @@
 """Reads a model's tensors by name, and hands them over as a back end's matrices and norms."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from threading import Lock
 from typing import Self
@@ -31,6 +31,7 @@ class WeightReader:
     context: int
     modules: dict[str, Module]
     layer: int | None = None  # whose modules it is asked for
+    packed: dict[str, list[Matrix]] = field(default_factory=dict)  # the parts of each matrix so far, by name
     # What several layers use is made once, and kept here.
     rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
     shared: dict[str, list[Matrix]] = field(default_factory=dict)
@@ -92,18 +93,20 @@ class WeightReader:
     def _full(self, name: str) -> str:
         return name if self.layer is None else f"layers.{self.layer}.{name}"
 
-    def _parts(self, name: str) -> Iterator[Matrix]:
+    def _parts(self, name: str) -> list[Matrix]:
         experts, parts = self.modules[self._full(name)].experts, self.formats[self._full(name)]
         biases: Sequence[Tensor | None] = [None] * len(parts)
         if (bias := self._bias(name)) is not None:
             copies = experts or 1
             by_part = bias.view(copies, -1).split([part.outputs // copies for part in parts], dim=1)
             biases = [each.flatten() for each in by_part]
+        matrices = self.packed[self._full(name)] = []
         for part, bias in zip(parts, biases, strict=True):
             weight = part.read()
             if experts:
                 weight, bias = aligned(weight, experts), None if bias is None else aligned(bias, experts)
-            yield self._pack(weight, bias, part.format)
+            matrices.append(self._pack(weight, bias, part.format))
+        return matrices
 
     def _pack(self, weight: Tensor | Blocks, bias: Tensor | None, format: WeightFormat) -> Matrix:
         if isinstance(weight, Tensor) and isinstance(format, BlockFormat):

@@ -2,19 +2,8 @@
 
 import logging
 
+from tokenloom.cache.misses import IN_WORDS
 from tokenloom.text.reply.events import Finish, PrefixCache, prefix_cache_of, timings_of, usage_of
-
-WORDS = {
-    "new_prompt": "it is a new prompt",
-    "system_prompt_changed": "the system prompt changed",
-    "tools_changed": "the tools changed",
-    "history_edited": "the history was edited",
-    "rerendered": "the same messages gave other tokens",
-    "no_snapshot": "no snapshot was kept near the end of the match",
-    "evicted": "its blocks were evicted",
-    "expired": "its blocks had expired",
-    "disabled": "the prefix cache is disabled for it",
-}
 
 log = logging.getLogger("tokenloom.requests")
 
@@ -22,7 +11,7 @@ log = logging.getLogger("tokenloom.requests")
 def in_words(cache: PrefixCache) -> str:
     text = f"{cache.cached_tokens} cached, {cache.computed_tokens} computed"
     if cache.miss_reason:
-        text += f", because {WORDS[cache.miss_reason]}"
+        text += f", because {IN_WORDS[cache.miss_reason]}"
     if place := cache.diverged_at:
         text += f" at token {place.token}" + f" in message {place.message}" * (place.message is not None)
     return text + f" [{cache.miss_reason}]" * bool(cache.miss_reason)
