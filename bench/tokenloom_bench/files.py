@@ -2,14 +2,10 @@
 
 import csv
 import json
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
-
-from tokenloom_bench.charts import charts
+from tokenloom_bench.page import page_of
 from tokenloom_bench.records import Json
-from tokenloom_bench.report import cautions, findings, table
 
 
 def cell(value: object) -> object:
@@ -39,11 +35,4 @@ def write_report(report: Json, folder: Path) -> None:
         for record in each["records"]
     ]
     write_csv(folder / "requests.csv", requests)
-    page = jinja2.Template(files(__package__).joinpath("report.html").read_text(), autoescape=True).render(
-        report=report,
-        charts=list(charts(report)),
-        table=table(report),
-        findings=findings(report),
-        cautions=cautions(report),
-    )
-    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
+    (folder / "report.html").write_text(page_of(report), encoding="utf-8", errors="replace")

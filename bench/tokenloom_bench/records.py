@@ -11,6 +11,13 @@ class BenchError(Exception):
     """The benchmark can't run as asked. The message names the cause and the cure."""
 
 
+def grouped(rows: Iterable[Json], key: str) -> dict[Any, list[Json]]:
+    groups: dict[Any, list[Json]] = {}
+    for row in rows:
+        groups.setdefault(row[key], []).append(row)
+    return groups
+
+
 @dataclass(frozen=True, slots=True)
 class Ask:
     body: Json  # of a chat request if it has messages, or else of a completion
@@ -24,6 +31,8 @@ class Target:
     model: str = ""
     ours: bool = False  # it takes `speculate` and `cache_salt`
     acceptance: Callable[[], Json] = dict  # its running totals, by drafter and position
+    context: Callable[[], int | None] = lambda: None  # tokens in a prompt and its reply, if it says
+    roofline: Callable[[], Json] | None = None  # has the engine measure its machine, and its own steps
 
 
 @dataclass(slots=True)
@@ -68,6 +77,7 @@ class Point:
     guessing: bool = True  # the server may speculate
     rounds: list[Round] = field(default_factory=list)
     acceptance: Json = field(default_factory=dict)
+    length: int | None = None  # in a context sweep, the tokens that its cold prompts aim at
 
     @property
     def records(self) -> list[Record]:

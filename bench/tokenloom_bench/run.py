@@ -10,6 +10,8 @@ from tokenloom_bench.load import Concurrency, Load
 from tokenloom_bench.records import Ask, Json, Point, Target
 from tokenloom_bench.workloads import Workload
 
+OnProgress = Callable[[str, float], None]  # is told what comes next, and the share that is done
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -81,7 +83,7 @@ def run(
     plan: Plan,
     targets: Sequence[Target],
     variants: Sequence[Target] = (),
-    progress: Callable[[str, float], None] = lambda text, share: None,
+    progress: OnProgress = lambda text, share: None,
 ) -> list[Point]:
     groups = list(trials(plan, targets, variants))
     total, done = plan.repeats * sum(map(len, groups)), 0

@@ -45,7 +45,13 @@ def cautions(point: Point, peers: list[Point]) -> Iterator[str]:
         yield "The client was saturated, so part of these times is its own."
     if not point.warm and any(r.cached_tokens > max(TEMPLATE_TOKENS, r.prompt_tokens / 10) for r in good):
         yield "The server found some prompts in its cache."
-    if thin := [f"p{p}" for p in PERCENTILES[1:] if len(good) < 100 / (100 - p)]:
+    if point.length and point.warm and any(r.cached_tokens < r.prompt_tokens / 2 for r in good):
+        yield (
+            "The server reported little or none of a repeated prompt as cached. If the wait is as long as a "
+            "cold one, its prefix cache is off or too small. If it is short, the server just doesn't say."
+        )
+    thin = [f"p{p}" for p in PERCENTILES[1:] if len(good) < 100 / (100 - p)]
+    if thin and good and not point.length:  # a context sweep shows only medians
         yield f"Too few requests for {' and '.join(thin)}: raise --requests or --repeats."
 
 

@@ -13,7 +13,9 @@ from tokenloom_bench.records import Ask, BenchError, Json
 
 WORDS = prompts.WORDS.split()
 NUMBERS = ("max_tokens", "temperature")  # the settings that a line may give in place of ours
-NAMES = ("synthetic", "agent", *prompts.PROMPTS)
+USUAL = ("synthetic", "agent", *prompts.PROMPTS)
+CONTEXT = "context"  # is run only when asked for, by `context.py`, since it may take hours
+NAMES = (*USUAL, CONTEXT)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from tokenloom_bench.remote import remote_target
 from tokenloom_bench.report import build_report
 from tokenloom_bench.run import Plan, run
 from tokenloom_bench.summary import Goal, summarise
-from tokenloom_bench.workloads import open_workload, read_bodies
+from tokenloom_bench.workloads import NAMES, open_workload, read_bodies
 
 FIRST, GAP = 0.2, 0.03
 
@@ -150,16 +150,25 @@ def test_a_null_setting_is_left_out_and_one_that_is_no_number_is_refused_by_its_
 @pytest.mark.slow
 def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path):
     model = tiny("llama", max_position_embeddings=4096)
-    done = tokenloom("bench", "--model", model, "--concurrency", "1,2", "--repeats", 1, "--out", tmp_path)
+    flags = [*(f"--workload={name}" for name in NAMES), "--context-lengths=4096", "--concurrency=1,2"]
+    done = tokenloom("bench", "--model", model, *flags, "--repeats", 1, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     assert {name.split(",")[0] for name in report["gains"]} == {"Prefix cache", "Speculation", "int8"}
-    assert len(report["shares"]) == 2
+    (roofline,) = report["rooflines"].values()
+    assert list(report["shares"]) == [
+        f"Decoding, 1 at once, of {roofline['bytes_a_second'] / 1e9:.0f} GB/s measured",
+        f"Prefill, 1 at once, of {roofline['flop_a_second'] / 1e9:.0f} GFLOP/s measured",
+    ]
+    assert "waits for memory" in (tmp_path / "report.html").read_text()
+    cold, cached = [point for point in report["points"] if point["length"]]
+    assert 4096 - 200 < cold["prompt_tokens"] < cached["prompt_tokens"] <= 4096 - 32
+    assert cached["cached_tokens"] > cold["prompt_tokens"] - 16
     assert not any(
         point["failed"] or (point["cached_tokens"] and not point["warm"]) for point in report["points"]
     )
     assert not any(point["acceptance"] for point in report["points"] if not point["guessing"])
-    (session,) = [point for point in report["points"] if point["warm"]]
+    (session,) = [point for point in report["points"] if point["warm"] and not point["length"]]
     reasons = [record["miss_reason"] for record in session["rounds"][0]["records"]]
     assert reasons == [
         "new_prompt",
@@ -174,8 +183,13 @@ def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path)
 
 
 @pytest.mark.slow
-def test_random_weights_are_driven_in_process_and_a_dead_server_is_named():
-    assert "0/4" in tokenloom("bench", "--random", "tiny-llama", "--concurrency", "2").stdout
+def test_random_weights_are_driven_in_process_and_a_dead_server_is_named(tmp_path):
+    flags = ["--workload=synthetic", "--workload=context", "--context-lengths=96", "--concurrency=2"]
+    done = tokenloom("bench", "--random", "tiny-llama", *flags, "--no-compare", "--out", tmp_path)
+    assert "0/4" in done.stdout, done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [point["cached_tokens"] for point in report["points"]] == [0, 0, 2 * 96]
+    assert (len(report["shares"]), report["rooflines"]) == (2, {})
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as closed:
         url = f"127.0.0.1:{closed.server_port}"
     assert "server is running" in tokenloom("bench", "--url", url).stderr

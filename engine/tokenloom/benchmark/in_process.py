@@ -2,14 +2,17 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import asdict
 from queue import SimpleQueue
 from typing import Any
 
 from tokenloom.cache.prefix import scope_of
+from tokenloom.core.roofline import measure_roofline
 from tokenloom.core.thread import EngineThread
-from tokenloom.errors import RequestError
+from tokenloom.errors import GenerationError, RequestError
 from tokenloom.params import SamplingParams
 from tokenloom.request import Request, TokenEvent
+from tokenloom_bench.records import BenchError
 
 
 def stream_words(thread: EngineThread, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -21,6 +24,13 @@ def stream_words(thread: EngineThread, body: dict[str, Any]) -> Iterator[dict[st
         yield from chunks_of(event)
         if event.outcome:
             return
+
+
+def roofline_of(thread: EngineThread) -> dict[str, Any]:
+    try:
+        return asdict(measure_roofline(thread))
+    except GenerationError as error:
+        raise BenchError(str(error)) from error
 
 
 def request_of(thread: EngineThread, body: dict[str, Any]) -> Request:
@@ -39,4 +49,4 @@ def chunks_of(event: TokenEvent) -> Iterator[dict[str, Any]]:
         yield {"error": outcome.error}
     elif outcome:
         usage = {"prompt_tokens": len(event.request.prompt), "completion_tokens": outcome.generated_tokens}
-        yield {"usage": usage}
+        yield {"usage": usage | {"prompt_tokens_details": {"cached_tokens": outcome.cached_tokens}}}

@@ -4,18 +4,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 from tokenloom.cli.child import child_server
 from tokenloom.cli.remote import connect
 from tokenloom.cli.terminal import note
 from tokenloom.errors import LoadError
 from tokenloom.options import Options
-from tokenloom_bench.records import Json, Target
+from tokenloom_bench.records import Target
 from tokenloom_bench.remote import remote_target
-
-if TYPE_CHECKING:
-    from tokenloom.benchmark.shares import Ceilings
 
 OURS = "tokenloom"
 SHARED_POOL_TOKENS = 32_768  # so that two servers fit one GPU
@@ -27,7 +23,6 @@ class Subjects:
         self.targets: list[Target] = []
         self.variants: list[Target] = []
         self.setting = {"versions": ", ".join(f"{name} {version(name)}" for name in (OURS, "torch", "numba"))}
-        self._ceilings: Ceilings | None = None
 
     def add_servers(self, urls: list[str], api_key: str | None, model: str | None) -> None:
         for url in urls:
@@ -38,7 +33,6 @@ class Subjects:
             self.setting[target.name] = target.model
 
     def add_model(self, model: str, with_int8: bool) -> None:
-        from tokenloom.benchmark.shares import measure_ceilings
         from tokenloom_weights.checkpoint import open_checkpoint
         from tokenloom_weights.spec import CheckpointError
 
@@ -47,7 +41,6 @@ class Subjects:
             checkpoint, options = open_checkpoint(model), self._options
         except CheckpointError as error:
             raise LoadError(str(error)) from error
-        self._ceilings = measure_ceilings(checkpoint, checkpoint.dtype, options)
         if with_int8 := with_int8 and options.quantize == "none" and not checkpoint.block_types:
             pool = options.kv_cache_tokens or max(SHARED_POOL_TOKENS, options.max_context or 0)
             options = replace(options, kv_cache_tokens=pool)
@@ -60,8 +53,7 @@ class Subjects:
     def add_random(self, shape: str) -> None:
         import torch
 
-        from tokenloom.benchmark.in_process import stream_words
-        from tokenloom.benchmark.shares import measure_ceilings
+        from tokenloom.benchmark.in_process import roofline_of, stream_words
         from tokenloom.core.build import build_engine
         from tokenloom.core.thread import EngineThread
         from tokenloom.devices.choice import choose_device, choose_dtype, describe_device, open_kernels
@@ -71,11 +63,12 @@ class Subjects:
             raise LoadError(f"--random must be one of {', '.join(CONFIGS)}, not {shape!r}.")
         options, device = self._options, choose_device(self._options)
         weights = RandomWeights(spec_of(shape), device)
-        self._ceilings = measure_ceilings(weights, torch.bfloat16, options)
         kernels = open_kernels(options, device, choose_dtype(options, device, torch.bfloat16))
         thread = EngineThread(build_engine(weights, kernels, options))
         self._stack.callback(thread.close)
-        self.targets.append(Target(OURS, partial(stream_words, thread), shape, ours=True))
+        target = Target(OURS, partial(stream_words, thread), shape, ours=True)
+        context = thread.engine.runner.context
+        self.targets.append(replace(target, context=lambda: context, roofline=partial(roofline_of, thread)))
         self.setting[OURS] = f"{shape} with random weights; {describe_device(device)}; {kernels.describe()}"
 
     def _start(self, name: str, model: str, options: Options) -> Target:
@@ -83,8 +76,3 @@ class Subjects:
         client = self._stack.enter_context(connect(table.pop("URL"), None))
         self.setting[name] = "; ".join(f"{key}: {value}" for key, value in table.items())
         return remote_target(client, name)
-
-    def shares(self, rows: list[Json]) -> Json:
-        """Of the machine's peaks, if the model ran here."""
-        row = next((row for row in rows if (row["workload"], row["series"]) == ("synthetic", OURS)), None)
-        return self._ceilings.shares(row) if self._ceilings and row and row["user_tok_s"] else {}
