@@ -1,0 +1,87 @@
+import { h, note, sized, table } from "../parts/elements.js";
+import { Server } from "../parts/server.js";
+import { counted, ids, label, total, whole } from "../parts/text.js";
+import { watchPool } from "./pool.js";
+
+const OPENING =
+  "The lighthouse keeper kept a log of every ship that passed. Each evening he climbed the hundred steps, lit the " +
+  "lamp, wound the clockwork that turned the lens, and wrote down the weather, the wind and the state of the sea. " +
+  "In forty years he had never missed a night, and the books filled three shelves of the little room below the lamp.";
+const ENDINGS = [" One night,", " His daughter", " In winter,", " The last page"];
+const [TIMED_TOKENS, CROWD_TOKENS] = [8, 36];
+const LARGEST_TO_FILL = 8192; // tokens
+
+const unseenOpening = () => `Log ${Math.floor(1e6 * Math.random())}. ${OPENING}`;
+
+/** Under a salt of its own a request finds nothing in the cache. It is erased afterwards, even if it is stopped. */
+async function cold(send) {
+  const cache_salt = String(Math.random());
+  try {
+    return await send({ cache_salt });
+  } finally {
+    new Server().post("v1/cache", { cache_salt }, "DELETE").catch(() => {});
+  }
+}
+
+/** For each token of a reply: how many tokens were computed to get it, and how long that took. */
+async function timeBothWays(server) {
+  const traced = await cold((salt) => server.trace({ prompt: OPENING, max_tokens: TIMED_TOKENS, ignore_eos: true, speculate: false, ...salt }));
+  const [rows, text] = [[], ids(traced.prompt)];
+  let kept = { work: 0, ms: 0 };
+  for (const { start, stop, ms, tokens: [token] } of traced.steps) {
+    kept = { work: kept.work + stop - start, ms: kept.ms + ms };
+    if (!token) continue;
+    const { timings, prefix_cache: cache } = await cold((salt) => server.post("v1/completions", { prompt: text, max_tokens: 1, ...salt }));
+    rows.push({ token, kept, without: { work: cache.computed_tokens, ms: timings.ttft_ms - timings.queue_ms } });
+    text.push(token.id);
+    kept = { work: 0, ms: 0 };
+  }
+  return { rows, promptTokens: traced.prompt.length };
+}
+
+function comparison({ rows, promptTokens }) {
+  const slowest = Math.max(...rows.flatMap((row) => [row.kept.ms, row.without.ms]));
+  const column = (title, way) => {
+    const sum = (figure) => total(rows.map((row) => row[way][figure]));
+    const lines = rows.map((row) => [h("bdi", "", label(row.token)), row[way].work, whole(row[way].ms), sized("fill", row[way].ms / slowest)]);
+    const heading = h("h3", "", `${title}: ${counted(sum("work"), "token")}, ${whole(sum("ms"))} ms`);
+    return h("div", "timed", heading, table(["New token", "Tokens computed", "ms", ""], lines));
+  };
+  return [
+    note(`Both continue this prompt of ${counted(promptTokens, "token")}:`),
+    h("p", "text", OPENING),
+    h("div", "columns", column("With the cache", "kept"), column("Without", "without")),
+  ];
+}
+
+/** Sends texts that begin differently, until the pool has had to make room for one. */
+async function fillPool(server) {
+  const began = performance.now();
+  for (let sent = 0; sent <= 2 * LARGEST_TO_FILL; ) {
+    const { blocks, block_size: size, evictions } = await server.get("inspect/pool");
+    if (blocks.length * size > LARGEST_TO_FILL) {
+      throw new Error(`This pool has ${counted(blocks.length, "block")}, which would take long to fill. Start the server with --kv-cache-tokens 2048.`);
+    }
+    if (evictions.some((each) => 1000 * each.seconds_ago < performance.now() - began - 100)) return;
+    sent += (await server.post("v1/completions", { prompt: unseenOpening(), max_tokens: 1 })).usage.prompt_tokens;
+  }
+}
+
+function sendCrowd(server) {
+  const prompt = unseenOpening();
+  return Promise.all(ENDINGS.map((end, index) => server.trace({ prompt: prompt + end, max_tokens: CROWD_TOKENS + 4 * index, ignore_eos: true })));
+}
+
+export default function (view) {
+  const { form, out } = view;
+  const race = view.task(async (server) => {
+    out.race.replaceChildren(...comparison(await timeBothWays(server)));
+    out.race.scrollIntoView({ block: "nearest" });
+  });
+  const [crowd, fill] = [view.task(sendCrowd), view.task(fillPool)];
+  form.race.onclick = () => race();
+  form.crowd.onclick = () => crowd();
+  form.fill.onclick = () => fill();
+  view.forEachModel(() => out.race.replaceChildren());
+  watchPool(view);
+}
