@@ -122,9 +122,9 @@ def serve_here(service, **options):
 
 
 @contextmanager
-def serve(*arguments, command=TOKENLOOM, **options):
+def serve(*arguments, command=TOKENLOOM, port=0, **options):
     with tempfile.NamedTemporaryFile() as log:
-        line = [*command, "serve", *map(str, arguments), "--port", "0"]
+        line = [*command, "serve", *map(str, arguments), "--port", str(port)]
         process = subprocess.Popen(line, stdout=log, stderr=subprocess.STDOUT, **options)
         file = Path(log.name)
 

@@ -29,8 +29,9 @@ from tokenloom.request import Request, TokenEvent
 Kind = Literal["decode", "guess", "batch", "prefill"]
 Step = list[StepRecord]  # a record for each of its sequences
 
-SHORT_PROMPT, REPLY_TOKENS, DECODING_STEPS = 8, 32, 8
-BATCHES, BATCH_REPLY_TOKENS = (4, 16), 5
+SHORT_PROMPT, REPLY_TOKENS, DECODING_STEPS = 8, 24, 8
+GUESSES = (2, 2, 5, 5, 9, 9)  # a reply with just room for so many gets them in one step
+BATCHES, BATCH_REPLY_TOKENS = (2, 4, 16), 4
 PROMPT_STEPS = 3
 ABOVE = 1.1  # times the roof: more than the timing's own noise
 
@@ -63,13 +64,14 @@ class Trials:
         self.disturbed = False  # by other callers' requests
 
     def decode_and_guess(self) -> None:
-        """The second request is told the first one's reply, so its guesses are good."""
+        """The later requests are told the first one's reply, so their guesses are good."""
         prompt = self._prompt(SHORT_PROMPT)
         steps = self._run([self._request(prompt, REPLY_TOKENS)])
         self._keep("decode", decoding(steps)[-DECODING_STEPS:])
         reply = tuple(each.token for (record,) in steps for each in record.result.sampled)
-        steps = self._run([self._request(prompt, REPLY_TOKENS, reply)])
-        self._keep("guess", [step for step in steps if step[0].result.chunk.guesses])
+        for guesses in GUESSES:
+            steps = self._run([self._request(prompt, guesses + 2, reply)])
+            self._keep("guess", [step for step in steps if step[0].result.chunk.guesses])
 
     def batch(self) -> None:
         most = min(self._engine.scheduler.max_running, self._thread.max_queue)
@@ -141,7 +143,7 @@ def measure_roofline(thread: EngineThread) -> Roofline:
         products += [own_product_speed(format, kernels.dtype, kernels.threads) for format in formats]
     return_freed_memory()
     peaks = Peaks(max(before.bytes_a_second, after.bytes_a_second), max(products))
-    device = describe_device(kernels.device) + (f", threads: {kernels.threads}" if kernels.threads else "")
+    device = f"{describe_device(kernels.device)}, {kernels.describe()}"
     return Roofline(device, *peaks, trials.steps, cautions_about(trials, peaks))
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from tokenloom.core.view import EngineView
 from tokenloom.errors import RequestError
 from tokenloom.protocols.wire import Json
-from tokenloom_kernels.block_formats import BlockFormat
+from tokenloom_kernels.block_formats import Q4_0, BlockFormat
 from tokenloom_kernels.block_rounding import rounded
+from tokenloom_kernels.blocks import Blocks
 from tokenloom_kernels.operands import Matrix
 from tokenloom_weights.spec import Part
 
@@ -38,11 +39,11 @@ def part_json(part: RoundedPart) -> Json:
         "rows": part.stored.outputs,
         "format": part.format.name,
         "bits": part.format.bits,
-        "levels": part.format.levels,
     }
 
 
 def row_json(view: EngineView, index: int, row: int) -> Json:
+    """The first of its forms is the engine's."""
     parts = list(rounded_parts(view))
     if not 0 <= index < len(parts):
         raise RequestError(f"The model has {len(parts)} rounded matrices. Choose one of those.", "matrix")
@@ -55,11 +56,23 @@ def row_json(view: EngineView, index: int, row: int) -> Json:
     kernels, experts = view.decoder.kernels, view.decoder.spec.modules()[name].experts or 1
     expert, own_row = divmod(row, stored.outputs // experts)
     place = expert * (packed.outputs // experts) + own_row
-    in_file = stored.read()[row : row + 1]
-    blocks = rounded(in_file, format, kernels.device) if isinstance(in_file, Tensor) else in_file
+    in_file, in_engine = stored.read()[row : row + 1], kernels.unpack_rows(packed, place, place + 1)
+    if isinstance(in_file, Blocks):
+        return {"original": None, "forms": [form_json(in_file, in_engine)]}
+    forms = [form_json(rounded(in_file, format, kernels.device), in_engine)]
+    if len(format.levels) > len(Q4_0.levels):  # `--quantize int4` had bits to spare for this matrix
+        coarser = rounded(in_file, Q4_0, kernels.device)
+        forms.append(form_json(coarser, coarser.weights()))
+    return {"original": in_file[0].tolist(), "forms": forms}
+
+
+def form_json(blocks: Blocks, values: Tensor) -> Json:
+    format = blocks.format
     return {
-        "original": in_file[0].tolist() if isinstance(in_file, Tensor) else None,
-        "values": kernels.unpack_rows(packed, place, place + 1)[0].tolist(),
+        "format": format.name,
+        "bits": format.bits,
+        "levels": format.levels,
+        "values": values[0].tolist(),
         "codes": blocks.codes().flatten().tolist(),
         "scales": blocks.scales().flatten().tolist(),
         "minimums": blocks.minimums().flatten().tolist() if format.has_minimums else None,

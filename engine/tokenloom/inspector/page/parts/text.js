@@ -9,11 +9,11 @@ const bytesOf = (tokens) => Uint8Array.from(tokens.flatMap((token) => token.byte
 
 /**
  * A character's bytes may lie in several tokens. So a text that is shown in pieces is read by one speller from start
- * to end, and each character comes with the piece that completes it.
+ * to end, and each character comes with the piece that completes it. Called with no tokens, it ends the text.
  */
 export function speller() {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  return (tokens) => decoder.decode(bytesOf(tokens), { stream: true });
+  return (tokens) => (tokens ? decoder.decode(bytesOf(tokens), { stream: true }) : decoder.decode());
 }
 
 /** The whole characters of these tokens. */

@@ -9,7 +9,7 @@ const OPENING =
   "In forty years he had never missed a night, and the books filled three shelves of the little room below the lamp.";
 const ENDINGS = [" One night,", " His daughter", " In winter,", " The last page"];
 const [TIMED_TOKENS, CROWD_TOKENS] = [8, 36];
-const LARGEST_TO_FILL = 8192; // tokens
+const MOST_TO_FILL = 512; // blocks
 
 const unseenOpening = () => `Log ${Math.floor(1e6 * Math.random())}. ${OPENING}`;
 
@@ -54,16 +54,15 @@ function comparison({ rows, promptTokens }) {
   ];
 }
 
-/** Sends texts that begin differently, until the pool has had to make room for one. */
+/** Sends texts that begin differently, until they have taken as many blocks as the pool has. */
 async function fillPool(server) {
-  const began = performance.now();
-  for (let sent = 0; sent <= 2 * LARGEST_TO_FILL; ) {
-    const { blocks, block_size: size, evictions } = await server.get("inspect/pool");
-    if (blocks.length * size > LARGEST_TO_FILL) {
-      throw new Error(`This pool has ${counted(blocks.length, "block")}, which would take long to fill. Start the server with --kv-cache-tokens 2048.`);
-    }
-    if (evictions.some((each) => 1000 * each.seconds_ago < performance.now() - began - 100)) return;
-    sent += (await server.post("v1/completions", { prompt: unseenOpening(), max_tokens: 1 })).usage.prompt_tokens;
+  const { blocks, block_size: size } = await server.get("inspect/pool");
+  if (blocks.length > MOST_TO_FILL) {
+    throw new Error(`This pool has ${counted(blocks.length, "block")}, which would take long to fill. Start the server with --kv-cache-tokens 2048.`);
+  }
+  for (let taken = 0; taken <= blocks.length; ) {
+    const { usage } = await server.post("v1/completions", { prompt: unseenOpening(), max_tokens: 1 });
+    taken += Math.ceil(usage.prompt_tokens / size);
   }
 }
 

@@ -39,7 +39,7 @@ export default function (view) {
     out.result.replaceChildren(
       h("h3", "", `${counted(traced.usage.completion_tokens, "token")} in ${counted(steps.length, "model run")}`),
       legend({ accepted: "accepted guess", rejected: "rejected guess", own: "the model's own token", run: "end of a run" }),
-      h("div", "text", ...steps.map((step) => run(step, spell))),
+      h("div", "text", ...steps.map((step) => run(step, spell)), spell()),
       cutOff ? h("p", "caution", cutOff) : note("The model ended the reply itself."),
       drafters.size ? h("div", "columns", ...[...drafters].map((entry) => byPosition(...entry))) : note(whyNoGuesses(speculate)),
     );

@@ -1,12 +1,12 @@
 import { line, picture, scale, shape, words } from "../parts/drawing.js";
 import { h, legend, note, table } from "../parts/elements.js";
-import { counted, percent, rough, total } from "../parts/text.js";
+import { counted, rough, total, whole } from "../parts/text.js";
 
 const KINDS = {
-  decode: { sign: "●", name: "One request decoding" },
-  guess: { sign: "▲", name: "One request checking guesses" },
-  batch: { sign: "■", name: "Requests decoding together" },
-  prefill: { sign: "◆", name: "Reading a prompt" },
+  decode: { sign: "●", name: "One request decoding", brief: "Decoding" },
+  guess: { sign: "▲", name: "One request checking guesses", brief: "Guessing" },
+  batch: { sign: "■", name: "Requests decoding together", brief: "Batch" },
+  prefill: { sign: "◆", name: "Reading a prompt (prefill)", brief: "Prefill" },
 };
 const MARKS = {
   decode: "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0 -10 0",
@@ -59,17 +59,16 @@ function roofline({ bytes_a_second: reading, flop_a_second: arithmetic, steps })
   });
 }
 
-/** The median step of each kind, and of each size of batch. */
+/** The median step of each kind and size. */
 function typicalSteps(steps) {
-  const groups = Map.groupBy(steps, (step) => `${step.kind} ${step.sequences}`).values();
+  const groups = Map.groupBy(steps, (step) => (step.kind === "prefill" ? step.kind : `${step.kind} ${step.tokens}`)).values();
   return [...groups].map((own) => own.toSorted((a, b) => speed(a) - speed(b))[Math.floor(own.length / 2)]);
 }
 
 function row(step, { bytes_a_second: reading, flop_a_second: arithmetic }) {
   const [forMemory, forArithmetic] = [step.bytes / reading, step.flop / arithmetic];
-  const limit = `${forMemory > forArithmetic ? "memory" : "arithmetic"}, ${percent(Math.max(forMemory, forArithmetic) / step.seconds)}`;
-  const name = step.kind === "batch" ? `${step.sequences} requests together` : KINDS[step.kind].name;
-  return [name, step.tokens, rough(1000 * step.seconds), rough(step.tokens / step.seconds), limit];
+  const limit = `${forMemory > forArithmetic ? "memory" : "arithmetic"}, ${whole((100 * Math.max(forMemory, forArithmetic)) / step.seconds)}%`;
+  return [KINDS[step.kind].brief, step.tokens, rough(1000 * step.seconds), rough(step.tokens / step.seconds), limit];
 }
 
 function moral(steps) {
