@@ -26,7 +26,8 @@ STYLE: dict = {
     "lines.markersize": 5,
 }
 COLOURS = ("#1f66a8", "#c4560a", "#23803a", "#b3262e", "#7a4fb0", "#7d5443", "#b03d8f", "#0f7f8a")
-MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}  # matplotlib's names, and the key's characters
+# matplotlib's name for each, and the key's characters for it: filled, and hollow.
+MARKERS = {"o": "●○", "s": "■□", "^": "▲△", "D": "◆◇", "v": "▼▽"}
 
 
 class Key(NamedTuple):
@@ -42,8 +43,13 @@ class Key(NamedTuple):
         return cls(name, COLOURS[number % len(COLOURS)], list(MARKERS)[number % len(MARKERS)], line)
 
     @property
+    def hollow(self) -> bool:
+        """So that a dashed series can be told apart even if it has one point."""
+        return self.line == "--"
+
+    @property
     def symbol(self) -> str:
-        return MARKERS[self.marker]
+        return MARKERS[self.marker][self.hollow]
 
 
 class Chart(NamedTuple):
@@ -62,9 +68,8 @@ class Canvas:
     def plot(self, key: Key, points: Sequence[tuple[float, float]]) -> None:
         """A series with no points gets no key."""
         if points:
-            self.axes.plot(
-                *zip(*points, strict=True), color=key.colour, marker=key.marker, linestyle=key.line
-            )
+            (line,) = self.axes.plot(*zip(*points, strict=True), color=key.colour, linestyle=key.line)
+            line.set(marker=key.marker, markerfacecolor="white" if key.hollow else key.colour)
             self.keys.append(key)
 
     def start_at_zero(self, *directions: str) -> None:

@@ -92,11 +92,11 @@ def context(depths: list[Depth], keys: Keys) -> list[Chart]:
 
 
 def doublings(least: int, most: int) -> list[int]:
-    """Up to five powers of two, or the two ends if fewer than two lie between them."""
+    """Up to four powers of two, or the two ends if fewer than two lie between them."""
     powers = range(math.floor(math.log2(1.1 * most)), math.ceil(math.log2(least / 1.1)) - 1, -1)
     if len(powers) < 2:
         return sorted({least, most} if most > 1.3 * least else {most})
-    return [2**power for power in powers[:: math.ceil(len(powers) / 5)]]
+    return [2**power for power in powers[:: math.ceil(len(powers) / 4)]]
 
 
 def roofline(measured: Json) -> list[Chart]:
@@ -111,7 +111,7 @@ def roofline(measured: Json) -> list[Chart]:
         own = [step for step in typical if step.kind == kind]
         for step in own[-1:] if kind == "guess" else own:  # runs of guesses have every length
             text = f"{step.tokens} {'user' if kind == 'batch' else 'token'}{'s' * (step.tokens != 1)}"
-            canvas.labels.append(Label(text, step.intensity, step.flop_a_second / 1e9, key.colour))
+            canvas.labels.insert(0, Label(text, step.intensity, step.flop_a_second / 1e9, key.colour))
     data, corner, peak = canvas.axes.dataLim.frozen(), ridge(measured), measured["flop_a_second"] / 1e9
     left, right = min(data.xmin, corner / 4) / 2, max(data.xmax, 8 * corner) * 2
     bottom, highest = min(data.ymin, roof(measured, left) / 1e9) / 1.5, max(data.ymax, peak)

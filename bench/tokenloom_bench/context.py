@@ -19,7 +19,7 @@ from tokenloom_bench.records import Ask, Point, Round, Target
 from tokenloom_bench.ruler import DECK, Ruler, body_of, dealt
 from tokenloom_bench.workloads import CONTEXT
 
-FEWEST_TOKENS, FIRST_TOKENS, MOST_TOKENS = 64, 256, 1 << 24
+FEWEST_TOKENS, FIRST_TOKENS, MOST_TOKENS = 128, 256, 1 << 24
 NEW_WORDS = 16  # at the end of a cached prompt
 SPARE_WORDS = 8  # of room at the context's end, since part of a deck has only roughly its share of the tokens
 REFUSAL = re.compile(r"^HTTP (400|413|422)|context (length|size|window)")

@@ -32,8 +32,8 @@ SESSION = (
     "the new end to compute. After a change near the start, nearly all of it is computed again."
 )
 ACCEPTANCE = (
-    "Speculation guesses a run of tokens, and the model checks them all in one step. A guess counts only if "
-    "every one before it in the run was right."
+    "Speculation guesses a run of tokens, and the model checks them all in one step. Each point counts only "
+    "the guesses that came after no wrong one in their run."
 )
 CONTEXT = (
     "A cold prompt is new to the server, so every token of it is computed. A cached one is the same prompt "

@@ -15,14 +15,17 @@ class Caution(NamedTuple):
 
 
 def name_rows(points: list[Json], report: Json) -> list[str]:
-    """A line for each series of each workload."""
+    """A line for each series of each workload, unless it is about the whole of that workload."""
     if len(points) == len(report["points"]):
         return ["every row"]
-    return [
-        f"{workload}, {series}: {', '.join(point['load'] for point in own)}"
-        for workload, in_workload in grouped(points, "workload").items()
-        for series, own in grouped(in_workload, "series").items()
-    ]
+    lines, whole = [], grouped(report["points"], "workload")
+    for workload, in_workload in grouped(points, "workload").items():
+        if len(in_workload) == len(whole[workload]):
+            lines.append(f"every row of {workload}")
+            continue
+        for series, own in grouped(in_workload, "series").items():
+            lines.append(f"{workload}, {series}: {', '.join(point['load'] for point in own)}")
+    return lines
 
 
 def cautions(report: Json) -> list[Caution]:

@@ -106,12 +106,12 @@ def measure_rooflines(
 
 def shares(rooflines: dict[str, Json], rows: list[Json]) -> dict[str, float]:
     """How much of each limit a user gets, from the synthetic workload's lightest load."""
-    found = {}
+    found, servers = {}, {row["series"].partition(", ")[0] for row in rows}  # "A, int8" is a variant of "A"
     for series, roofline in rooflines.items():
         row = next((row for row in rows if (row["workload"], row["series"]) == ("synthetic", series)), None)
         if not (row and row["user_tok_s"]):
             continue
-        place = row["load"] if len(rooflines) == 1 else f"{row['load']}, {series}"
+        place = row["load"] if len(servers) == 1 else f"{row['load']}, {series}"
         steps = {step.kind: step for step in typical_steps(roofline)}  # the largest of each kind
         if decode := steps.get("decode"):
             name = f"Decoding, {place}, of {bandwidth_of(roofline)} measured"

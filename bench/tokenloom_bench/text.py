@@ -1,8 +1,9 @@
 """Prints a report in the terminal, in the same order as the page: what to doubt, and then the figures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rich import table as rich
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -12,7 +13,7 @@ from tokenloom_bench.remarks import cautions, findings
 from tokenloom_bench.roofline import arithmetic_of, bandwidth_of
 from tokenloom_bench.tables import Table, context_table, load_table, roofline_table
 
-PIPE_COLUMNS = 200
+PIPE_COLUMNS, GAP = 200, 2
 
 
 def print_report(report: Json, printable: Callable[[str], str]) -> None:
@@ -24,7 +25,8 @@ def print_report(report: Json, printable: Callable[[str], str]) -> None:
         for line in lines:
             print(printable(line))
         if table:
-            console.print(grid_of(table, printable))
+            for grid in grids_of(table, console.width, printable):
+                console.print(grid)
         if lines or table:
             print()
 
@@ -47,10 +49,26 @@ def print_report(report: Json, printable: Callable[[str], str]) -> None:
         print_part([f"{heading}:", *(f"  {line}" for line in lines)])
 
 
-def grid_of(table: Table, printable: Callable[[str], str]) -> rich.Table:
-    names = [rich.Column(head, overflow="fold") for head in table.names]
-    figures = [rich.Column(head, justify="right", overflow="fold") for head in table.figures]
-    grid = rich.Table(*names, *figures, box=None, pad_edge=False)
-    for row in table.rows:
-        grid.add_row(*(Text(printable(value)) for value in row))
-    return grid
+def grids_of(table: Table, room: int, printable: Callable[[str], str]) -> Iterator[rich.Table]:
+    """A table that is too wide comes in parts, each with the rows' names, so that no figure is broken."""
+    heads, names = [*table.names, *table.figures], range(len(table.names))
+    rows = [[printable(value) for value in row] for row in table.rows]
+    columns = list(zip(heads, *rows, strict=True))
+    widths = [max(map(cell_len, column)) + GAP for column in columns]
+    if sum(widths) > room:  # then the heads are wrapped first
+        widths = [max(map(cell_len, [*head.split(), *cells])) + GAP for head, *cells in columns]
+    room -= min(sum(widths[column] for column in names), 2 * room // 3)  # longer names are folded
+    parts: list[list[int]] = []
+    for column in range(len(names), len(heads)):
+        if not parts or sum(widths[each] for each in [*parts[-1], column]) > room:
+            parts.append([])
+        parts[-1].append(column)
+    for part in parts:
+        grid = rich.Table(box=None, pad_edge=False)
+        for column in names:
+            grid.add_column(heads[column], overflow="fold")
+        for column in part:
+            grid.add_column(heads[column], justify="right", width=widths[column] - GAP)
+        for row in rows:
+            grid.add_row(*(Text(row[column]) for column in [*names, *part]))
+        yield grid

@@ -184,11 +184,11 @@ def test_our_own_server_is_measured_with_each_feature_on_and_off(tiny, tmp_path)
 
 @pytest.mark.slow
 def test_random_weights_are_driven_in_process_and_a_dead_server_is_named(tmp_path):
-    flags = ["--workload=synthetic", "--workload=context", "--context-lengths=96", "--concurrency=2"]
+    flags = ["--workload=synthetic", "--workload=context", "--context-lengths=128", "--concurrency=2"]
     done = tokenloom("bench", "--random", "tiny-llama", *flags, "--no-compare", "--out", tmp_path)
     assert "0/4" in done.stdout, done.stderr
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [point["cached_tokens"] for point in report["points"]] == [0, 0, 2 * 96]
+    assert [point["cached_tokens"] for point in report["points"]] == [0, 0, 2 * 128]
     assert (len(report["shares"]), report["rooflines"]) == (2, {})
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as closed:
         url = f"127.0.0.1:{closed.server_port}"

@@ -119,6 +119,6 @@ def test_the_sweep_runs_only_when_asked_for_and_bad_lengths_are_refused():
     assert workload_names(None, has_lengths=True, is_random=False) == ["context"]
     with pytest.raises(BenchError, match="Add --workload context"):
         workload_names(["prose"], has_lengths=True, is_random=False)
-    for text in ("", "4k", "8,192", "-1", "1e3"):
+    for text in ("", "4k", "131,072", "-1", "1e3"):
         with pytest.raises(BenchError, match="such as 1024,4096"):
             lengths_in(text)

@@ -7,6 +7,7 @@ from itertools import combinations
 
 import httpx
 import pytest
+from rich.console import Console
 
 from tokenloom.cli.bench import deliver
 from tokenloom_bench.context import ContextPlan, sweep_contexts
@@ -17,7 +18,8 @@ from tokenloom_bench.report import build_report, read_report
 from tokenloom_bench.roofline import measure_rooflines, shares
 from tokenloom_bench.run import Plan, run
 from tokenloom_bench.summary import Goal
-from tokenloom_bench.tables import roofline_table
+from tokenloom_bench.tables import load_table, roofline_table
+from tokenloom_bench.text import grids_of
 from tokenloom_bench.workloads import open_workload
 
 ODD_NAME = "<b>Łódź 模型 $x$ " + "long" * 30
@@ -70,6 +72,8 @@ def test_cautions_come_first_and_name_their_rows(pretend, delivered):
         point["cautions"] = ["Everywhere.", *["Only here."] * (point["series"] == "b")]
     rows = "synthetic, b: 1 at once, 2 at once, 3 at once, 4 at once"
     assert cautions(report) == [("Everywhere. (8 rows)", ["every row"]), ("Only here. (4 rows)", [rows])]
+    quiet = report["points"][0] | {"workload": "other", "cautions": []}
+    assert cautions(report | {"points": [*report["points"], quiet]})[0].rows == ["every row of synthetic"]
     text, page = delivered(report)
     assert text.index(rows) < text.index("Workload") and page.index(rows) < page.index("<svg")
 
@@ -124,6 +128,7 @@ def test_a_roofline_gives_each_step_its_limit_and_the_shares_their_peaks():
         "Decoding, 1 at once, of 50 GB/s measured": 0.2,
         "Prefill, 1 at once, of 400 GFLOP/s measured": 0.25,
     }
+    assert all("1 at once, a," in name for name in shares({"a": ROOFLINE}, [row, row | {"series": "b"}]))
 
 
 def test_only_our_servers_are_asked_for_a_roofline_and_one_that_has_none_says_why(pretend):
@@ -153,7 +158,7 @@ def full_report(pretend):
 
 def test_every_part_reaches_the_terminal_and_the_files_and_comes_back(full_report, delivered, tmp_path):
     text, page = delivered(full_report)
-    assert all(words in text for words in ("Cached TTFT ms", "50 GB/s", "Other requests ran."))
+    assert all(words in text for words in ("As the prompt grows", "50 GB/s", "Other requests ran."))
     assert page.count("<figure>") == 7 and not any(tag in page for tag in ("<b>", "<i>"))
     rows = list(csv.DictReader((tmp_path / "summary.csv").read_text("utf-8-sig").splitlines()))
     assert [(row["length"], row["warm"]) for row in rows[5:8]] == [
@@ -162,6 +167,14 @@ def test_every_part_reaches_the_terminal_and_the_files_and_comes_back(full_repor
         ("256", "True"),
     ]
     assert delivered(read_report(tmp_path / "report.json"))[0] == text
+
+
+def test_a_narrow_terminal_breaks_no_figure(full_report):
+    table, console = load_table(full_report), Console(width=80)
+    with console.capture() as printed:
+        console.print(*grids_of(table, console.width, str))
+    figures = [figure for row in table.rows for figure in row[3:]]
+    assert all(figure in printed.get() for figure in figures)
 
 
 @pytest.mark.slow

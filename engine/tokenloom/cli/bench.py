@@ -161,8 +161,9 @@ def bench(
         raise BenchError(" ".join(["Nothing was measured.", *cautions]))
     report = build_report(plan, points, Goal(ttft_goal_ms, token_goal_ms), subjects.setting)
     report |= {"cautions": cautions, "shares": shares(rooflines, report["points"])}
-    deliver(report | {"rooflines": rooflines if compare else {}}, out)
-    if total_failure(report):
+    failed = total_failure(report)
+    deliver(report | {"rooflines": rooflines if compare and not failed else {}}, out)
+    if failed:
         raise GenerationError("Every request failed. The lines above say how.")
     return None
 
