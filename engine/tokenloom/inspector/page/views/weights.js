@@ -89,7 +89,7 @@ export default function (view) {
     );
     out.forms.replaceChildren(h("p", "", summary(own, original)), group(own, original, start));
     if (coarser) {
-      const why = "--quantize int4 spends about 5 bits a weight in all, and gave this matrix more than 4. Here is what 4 would do. ";
+      const why = "--quantize int4 has bits to spare, and gave this matrix more than 4. Here is what 4 would do. ";
       out.forms.append(h("p", "", why + summary(coarser, original)), group(coarser, original, start));
     }
     out.results.hidden = false;
