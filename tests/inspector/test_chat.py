@@ -200,3 +200,30 @@ def test_the_page_outlives_a_restart_with_another_model_and_a_smaller_pool(tab, 
         expect(chat.locator("[data-out=context]")).to_contain_text("of 192 tokens")
         assert "as after a restart" in say(chat, "Two?")
         expect(tab.page.get_by_role("status")).to_be_hidden()
+
+
+@pytest.mark.parametrize("editing", [False, True])
+def test_a_lost_cache_is_named_even_where_a_classmate_has_brought_back_its_start(tab, scripted, editing):
+    chat = tab.open(scripted, "chat")
+    say(chat, "One?")
+    say(chat, "Two?")
+    scripted.http.delete("/v1/cache")
+    say(Tab(tab.page.context).open(scripted, "chat"), "One?")
+    scripted.script.text = "No."
+    if editing:
+        chat.get_by_role("button", name="Edit").nth(2).click()
+        chat.get_by_label("New text").fill("Two!")
+        press(chat, "Send again")
+        assert tab.page.evaluate("document.activeElement.closest('.log') !== null")
+    else:
+        say(chat, "Three?")
+    cost = chat.locator(".cost").last.inner_text()
+    assert "The server no longer had all" in cost and cost.startswith("You changed") == editing
+
+
+def test_a_double_click_removes_one_turn(tab, scripted):
+    chat = tab.open(scripted, "chat")
+    for question in ("One?", "Two?", "Six?"):
+        say(chat, question)
+    chat.get_by_role("button", name="Remove").first.dblclick()
+    assert texts(chat, ".user .words") == ["Two?", "Six?"]

@@ -72,6 +72,7 @@ def test_half_a_character_waits_for_its_other_half_before_it_enters_the_box(tab,
     for _ in range(3):
         press(view, "Take the likeliest")
         seen.append(view.get_by_label("Text").input_value().removeprefix(typed))
+        assert view.get_by_text("only part of a character").is_visible() == (seen[-1] == " ")
     assert seen == [" ", " ", " 🦊"]
 
 

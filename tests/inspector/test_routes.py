@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 from driving import random_tokens
 from serving import TEXT, eventually, serve_here, tokenloom, user
 from tiny_models import TINY, reference_model
+from tokenloom.core.roofline import Roofline
 from tokenloom.inspector import lens
 from tokenloom.options import Options
+from tokenloom.protocols.lane import Lane
 from tokenloom.service.service import Service
 
 pytestmark = pytest.mark.slow
@@ -195,3 +197,24 @@ def test_the_trace_command_lists_every_step(server):
     accepted = sum(map(int, re.findall(r"(\d+) of \d+ accepted", done.stdout)))
     assert done.stdout.count("candidates") == runs == len(re.findall("Run .* into block", done.stdout))
     assert tokens - accepted in (runs, runs - 1)
+
+
+def test_a_class_shares_one_roofline_and_can_look_while_it_is_measured(tiny, serve_model, monkeypatch):
+    server, released, waiting, measured = serve_model(tiny("llama")), Event(), [], []
+
+    def held():
+        measured.append(released.wait())
+        return Roofline("cpu", 1, 2, [], [])
+
+    monkeypatch.setattr(server.service, "measure_roofline", held)
+    monkeypatch.setattr(Lane, "run", lambda *work, run=Lane.run: waiting.append(work) or run(*work))
+    with ThreadPoolExecutor() as pool:
+        try:
+            asked = [pool.submit(server.ok, "/inspect/roofline") for _ in range(3)]
+            eventually(lambda: len(waiting) == 3)
+            server.ok("/inspect/next", tokens=[5])
+        finally:
+            released.set()
+        assert [each.result()["flop_a_second"] for each in asked] == [2, 2, 2]
+    server.ok("/inspect/roofline")
+    assert len(measured) == 2

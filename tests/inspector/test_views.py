@@ -247,3 +247,17 @@ def test_the_roofline_shows_every_kind_of_step_in_its_order(tab, server):
     expect(view.locator("svg")).to_contain_text(
         re.compile(r"Memory: [\d.,]+ GB/s.*Arithmetic: [\d.,]+ GFLOP/s")
     )
+
+
+def test_a_transcripts_stop_string_is_no_part_of_the_guessed_reply(tab, gpt2):
+    press(view := tab.open(gpt2, "speculation"), "Run")
+    asked = user(view.get_by_label("Message").input_value())
+    (choice,) = gpt2.ok(CHAT, messages=asked, temperature=0, max_tokens=96)["choices"]
+    assert (guessed_reply(view), "stop") == (choice["message"]["content"], choice["finish_reason"])
+
+
+def test_a_prompt_of_the_pages_own_that_does_not_fit_names_the_option(tab, serve_model, tiny):
+    server = serve_model(tiny("llama"), max_context=64)
+    for name, button in (("cache", "Time it"), ("cache", "Fill the pool"), ("loops", "Start")):
+        press(tab.open(server, name), button)
+        expect(tab.alert).to_have_text(re.compile(r"^[^\n]*context of 64 tokens. Raise --max-context[^\n]*$"))

@@ -21,9 +21,9 @@ from tokenloom.cli.child import child_server
 from tokenloom.cli.flags import (
     ApiKey,
     EmbeddingModel,
+    GreedyTemperature,
     MaxTokens,
     Seed,
-    Temperature,
     Url,
     flag,
     with_engine_flags,
@@ -71,7 +71,7 @@ def agent(
         int | None,
         flag("thinking_budget", "The most of --max-tokens that is reasoning. 0 turns it off.", min=0),
     ] = None,
-    temperature: Temperature = 0,
+    temperature: GreedyTemperature = 0,
     seed: Seed = None,
     as_json: Annotated[bool, flag("json", "Print each event as a line of JSON.", "--json")] = False,
 ) -> None:

@@ -67,6 +67,7 @@ ApiKey = Annotated[str | None, flag("api_key", "For the server at --url.")]
 EmbeddingModel = Annotated[str | None, flag("embedding_model", "A BERT sentence encoder, for embeddings.")]
 MaxTokens = Annotated[int | None, flag("max_tokens", "The longest reply.", min=1)]
 Temperature = Annotated[float | None, flag("temperature", "0 is greedy. By default, the model's own.")]
+GreedyTemperature = Annotated[float, flag("temperature", "0 is greedy.")]
 Seed = Annotated[int | None, flag("seed", "The same seed gives the same reply.")]
 
 

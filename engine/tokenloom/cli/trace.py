@@ -9,7 +9,16 @@ import typer
 
 from tokenloom.cache.misses import IN_WORDS
 from tokenloom.cli.child import child_server
-from tokenloom.cli.flags import ApiKey, MaxTokens, Model, Seed, Temperature, Url, flag, with_engine_flags
+from tokenloom.cli.flags import (
+    ApiKey,
+    GreedyTemperature,
+    MaxTokens,
+    Model,
+    Seed,
+    Url,
+    flag,
+    with_engine_flags,
+)
 from tokenloom.cli.remote import accepted, answered_by, connect
 from tokenloom.cli.terminal import note, printable
 from tokenloom.errors import RequestError
@@ -27,7 +36,7 @@ def trace(
     api_key: ApiKey = None,
     raw: Annotated[bool, flag("raw", "Continue the text as it is, with no chat template.")] = False,
     max_tokens: MaxTokens = 16,
-    temperature: Temperature = 0,
+    temperature: GreedyTemperature = 0,
     seed: Seed = None,
 ) -> None:
     """Show what the engine does for one request, step by step."""

@@ -158,8 +158,13 @@ def cautions_about(trials: Trials, peaks: Peaks) -> list[str]:
         cautions.append("No step had guesses: the server has speculation off, or found that it wouldn't pay.")
     if any(step.bytes / step.seconds > ABOVE * peaks.bytes_a_second for step in steps):
         cautions.append(
-            "Some steps lie above the roof. They found part of their weights in the processor's own cache, "
-            "or woke fewer experts than random choices would, or read faster than the plain loop that "
-            "measures the roof."
+            "Some steps lie above the memory's roof. They found part of their weights in the processor's "
+            "own cache, or woke fewer experts than random choices would, or read faster than the plain loop "
+            "that measures the roof."
+        )
+    if any(step.flop / step.seconds > ABOVE * peaks.flop_a_second for step in steps):
+        cautions.append(
+            "Some steps did more arithmetic than the roof allows, so the machine was busier while that was "
+            "measured. Measure again with nothing else running."
         )
     return cautions

@@ -40,7 +40,8 @@ def layer_json(layer: LayerSpec) -> Json:
     attention, experts = layer.attention, layer.experts
     return {
         "attention": attention and {"window": attention.window, "sinks": attention.sinks},
-        "experts": experts and {"count": experts.count, "chosen": experts.chosen},
+        "experts": experts
+        and {"count": experts.count, "chosen": experts.chosen, "beside_dense": len(layer.mlp.parts) > 1},
     }
 
 

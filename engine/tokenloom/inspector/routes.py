@@ -1,10 +1,11 @@
 """The inspector's page and the routes behind its views. `trace.py` has the one that makes a reply."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from anyio import from_thread
 from fastapi import APIRouter, Request, Response
@@ -55,8 +56,14 @@ class Row(Body):
     row: int = 0
 
 
+class Measured(NamedTuple):
+    result: Json
+    ended: float
+
+
 def inspector_routes(shelf: Shelf) -> APIRouter:
-    router, slow_lane, pool_lane = APIRouter(), Lane(), Lane()
+    router, slow_lane, pool_lane, roofline_lane = APIRouter(), Lane(), Lane(), Lane()
+    rooflines: dict[Model, Measured] = {}
     recent: dict[tuple[Model, str, tuple[int, ...]], lens.Look] = {}
 
     async def in_turn(request: Request, work: Callable[..., T], *arguments: Any) -> T:
@@ -144,8 +151,16 @@ def inspector_routes(shelf: Shelf) -> APIRouter:
         return {"snapshots": [each._asdict() for each in found]}
 
     @router.post("/inspect/roofline")
-    async def roofline(service: Served, request: Request) -> Json:
-        return asdict(await in_turn(request, service.measure_roofline))
+    async def roofline(model: Named, service: Served) -> Json:
+        """Those who ask while it is being measured, as a class may, all get that one measurement."""
+        asked = time.monotonic()
+
+        def measure() -> Json:
+            if model not in rooflines or rooflines[model].ended < asked:
+                rooflines[model] = Measured(asdict(service.measure_roofline()), time.monotonic())
+            return rooflines[model].result
+
+        return await roofline_lane.run(measure)
 
     @router.get("/inspect/pool")
     async def pool(key: Key, model: Named, cache_salt: str = "") -> Json:

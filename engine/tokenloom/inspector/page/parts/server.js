@@ -52,7 +52,8 @@ export class Server {
     const response = await this.#arrival(fetch(url, { ...request, signal: this.signal }));
     if (response.ok) return response;
     const refusal = await this.#arrival(response.json()); // a proxy whose server is down sends no JSON
-    throw refusal.error?.message ? new Error(refusal.error.message) : new Unreachable();
+    if (!refusal.error?.message) throw new Unreachable();
+    throw Object.assign(new Error(refusal.error.message), { code: refusal.error.code });
   }
 
   async #arrival(promise) {

@@ -3,6 +3,9 @@
 import { announce, model, serverLost, whenModelChanges } from "./connection.js";
 import { button, h } from "./elements.js";
 import { Server, Unreachable } from "./server.js";
+import { counted } from "./text.js";
+
+const tooSmall = () => `This view's prompt doesn't fit the server's context of ${counted(model.context, "token")}. Raise --max-context or --kv-cache-tokens.`;
 
 export class View {
   #running = new Set(); // of AbortControllers
@@ -58,8 +61,9 @@ export class View {
   /**
    * Gives a function that starts `work(server, ...)`, and cancels the run before if that is still going. So a slow
    * answer never overwrites a newer one. With `again`, work that found the server down is run once more when it is back.
+   * With `ownPrompt`, the prompt is mostly the page's, so its user isn't told to shorten it.
    */
-  task(work, { again = false } = {}) {
+  task(work, { again = false, ownPrompt = false } = {}) {
     let latest;
     const run = async (given, mayRepeat) => {
       latest?.abort();
@@ -72,7 +76,7 @@ export class View {
       } catch (error) {
         if (own.signal.aborted) return;
         if (error instanceof Unreachable) serverLost().then(() => mayRepeat && !own.signal.aborted && run(given, false));
-        else this.#problems.set(work, error.message);
+        else this.#problems.set(work, ownPrompt && error.code === "context_length_exceeded" ? tooSmall() : error.message);
       } finally {
         this.#running.delete(own);
         this.#showWork();

@@ -9,7 +9,7 @@ const OPENING =
   "In forty years he had never missed a night, and the books filled three shelves of the little room below the lamp.";
 const ENDINGS = [" One night,", " His daughter", " In winter,", " The last page"];
 const [TIMED_TOKENS, CROWD_TOKENS] = [8, 36];
-const MOST_TO_FILL = 512; // blocks
+const SOON_FULL = 256; // blocks
 
 const unseenOpening = () => `Log ${Math.floor(1e6 * Math.random())}. ${OPENING}`;
 
@@ -55,14 +55,22 @@ function comparison({ rows, promptTokens }) {
 }
 
 /** Sends texts that begin differently, until they have taken as many blocks as the pool has. */
-async function fillPool(server) {
+async function fillPool(server, progress) {
+  await server.get("inspect/model"); // which loads the model if need be
   const { blocks, block_size: size } = await server.get("inspect/pool");
-  if (blocks.length > MOST_TO_FILL) {
-    throw new Error(`This pool has ${counted(blocks.length, "block")}, which would take long to fill. Start the server with --kv-cache-tokens 2048.`);
+  const hint = blocks.length > SOON_FULL ? " That takes a while. A server started with --kv-cache-tokens 2048 has only 64 blocks." : "";
+  try {
+    for (let taken = 0; taken <= blocks.length; ) {
+      progress.textContent = `Sending new texts, so far for ${whole(taken)} of the pool's ${counted(blocks.length, "block")}.${hint}`;
+      const { usage, prefix_cache: cache } = await server.post("v1/completions", { prompt: unseenOpening(), max_tokens: 1 });
+      if (cache.miss_reason === "disabled") throw new Error("This server's prefix cache is turned off, so its pool keeps nothing to evict.");
+      taken += Math.ceil(usage.prompt_tokens / size);
+    }
+  } finally {
+    progress.textContent = "";
   }
-  for (let taken = 0; taken <= blocks.length; ) {
-    const { usage } = await server.post("v1/completions", { prompt: unseenOpening(), max_tokens: 1 });
-    taken += Math.ceil(usage.prompt_tokens / size);
+  if (!(await server.get("inspect/pool")).evictions.length) {
+    throw new Error("Nothing of yours was evicted. The texts may have expired first, or gone to other replicas. Fill the pool again.");
   }
 }
 
@@ -76,8 +84,9 @@ export default function (view) {
   const race = view.task(async (server) => {
     out.race.replaceChildren(...comparison(await timeBothWays(server)));
     out.race.scrollIntoView({ block: "nearest" });
-  });
-  const [crowd, fill] = [view.task(sendCrowd), view.task(fillPool)];
+  }, { ownPrompt: true });
+  const crowd = view.task(sendCrowd, { ownPrompt: true });
+  const fill = view.task((server) => fillPool(server, out.filling), { ownPrompt: true });
   form.race.onclick = () => race();
   form.crowd.onclick = () => crowd();
   form.fill.onclick = () => fill();

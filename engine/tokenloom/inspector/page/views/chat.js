@@ -47,7 +47,9 @@ export default function (view) {
   }
 
   function show(entries = chat.entries) {
+    const focused = [...out.log.children].findIndex((each) => each.contains(document.activeElement));
     out.log.replaceChildren(...entries.map(card));
+    if (focused >= 0) Object.assign(out.log.children[focused] ?? out.log, { tabIndex: -1 }).focus({ preventScroll: true });
     form.send.disabled = form.clear.disabled = busy;
     showContext();
   }

@@ -5,7 +5,8 @@
 
 import { counted, whole } from "../parts/text.js";
 
-const NEAR = 16; // a template may write so many tokens at a prompt's end in another way next time
+export const NEAR = 16; // tokens: a snapshot may lie so far before the point that it serves, and a reply may lose so many at its end
+const FORGOTTEN = "The server no longer had all of this conversation, as after a restart or a change of model, so it computed old text again.";
 
 const IN_THE_CACHE = {
   evicted: "The pool ran out of room and evicted blocks of this text, so they had to be computed again.",
@@ -27,23 +28,28 @@ function changeBetween(before, now) {
   return before.think === now.think ? "" : "switched thinking on or off";
 }
 
-/** `before` is the last request that was answered, with its reply and its figures. */
-export function explainCost(before, now, cache, waitMs) {
+/** How many tokens the cache would have had for this prompt, at the least, had it lost nothing. */
+function expected(before, now, change) {
+  const differs = before.prompt.findIndex((token, index) => token !== now.prompt[index]);
+  if (differs < 0 && !change && now.messages.length > before.messages.length) return before.prompt.length + Math.max(before.replyTokens - NEAR, 0);
+  return differs < 0 ? before.prompt.length : differs;
+}
+
+/** `before` is the last request that was answered, with its reply and its figures. `slack` is what a hit may fall short by. */
+export function explainCost(before, now, cache, slack) {
   const { cached_tokens: cached, computed_tokens: computed, miss_reason: reason } = cache;
-  const [change, own] = [before && changeBetween(before, now), IN_THE_CACHE[reason]];
-  if (change && computed <= 1) return `You ${change}, but this version had been sent before and was still cached, so it cost nothing.`;
-  if (change && reason !== "disabled") {
-    return (
-      `You ${change}. A token's keys and values depend on all the text before it, so a change spoils everything after it: ` +
-      `${counted(computed, "token")} had to be computed, and the first token took ${whole(waitMs)} ms, against ${whole(before.waitMs)} ms last time.` +
-      (own && reason !== "rerendered" ? ` ${own}` : "")
-    );
-  }
-  if (own && (before || reason !== "rerendered")) return own;
   if (!before) {
     const start = cached ? `Its first ${counted(cached, "token")} had been sent before, and came from the cache.` : "All of it was computed.";
-    return `This is a new prompt. ${start}`;
+    return (reason !== "rerendered" && IN_THE_CACHE[reason]) || `This is a new prompt. ${start}`;
   }
-  if (cached < before.promptTokens - NEAR) return "The server no longer had this conversation, as after a restart or with another model, so it was computed again.";
-  return "Nothing earlier changed, so only the new end was computed.";
+  const change = changeBetween(before, now);
+  const loss = cached + slack < expected(before, now, change) ? FORGOTTEN : "";
+  if (!change || reason === "disabled") return IN_THE_CACHE[reason] || loss || "Nothing earlier changed, so only the new end was computed.";
+  if (computed <= 1) return `You ${change}, but this version had been sent before and was still cached, so it cost nothing.`;
+  const besides = (reason !== "rerendered" && IN_THE_CACHE[reason]) || loss;
+  return (
+    `You ${change}. A token's keys and values depend on all the text before it, so a change spoils everything after it. ` +
+    (besides && `That was not all. ${besides} `) +
+    `In all, ${counted(computed, "token")} had to be computed, and the first token took ${whole(now.waitMs)} ms, against ${whole(before.waitMs)} ms last time.`
+  );
 }

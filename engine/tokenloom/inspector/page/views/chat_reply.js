@@ -2,9 +2,9 @@
 
 import { model } from "../parts/connection.js";
 import { accountFor } from "../parts/prompt.js";
-import { ending, whole } from "../parts/text.js";
+import { ending, ids, whole } from "../parts/text.js";
 import { TOOLS } from "../parts/tool.js";
-import { explainCost } from "./chat_cost.js";
+import { NEAR, explainCost } from "./chat_cost.js";
 
 function factsOf({ timings, speculation }) {
   const facts = [
@@ -37,13 +37,14 @@ export async function getReply(server, asked, before, onProgress) {
     message.tool_calls.push(...(delta.tool_calls ?? []));
     onProgress(message, { ...parts, reply: last.usage.completion_tokens });
   }
-  const [cache, waitMs] = [last.prefix_cache, last.timings.ttft_ms];
+  const cache = last.prefix_cache;
+  const sent = { ...asked, prompt: ids(tokens), replyTokens: last.usage.completion_tokens, waitMs: last.timings.ttft_ms };
   const cure = message.content ? "Raise Longest reply." : "The model was still thinking. Raise Longest reply, or turn thinking off.";
   const figures = {
     facts: factsOf(last),
-    cost: explainCost(before, asked, cache, waitMs),
+    cost: explainCost(before, sent, cache, model.snapshots ? NEAR : 1),
     cutOff: ending(last.choices[0].finish_reason, last.usage, model.context, message.reasoning_content ? cure : "Raise Longest reply."),
     account: await accountFor(server, model, tokens, cache),
   };
-  return { message, figures, answered: { ...asked, messages: [...messages, message], promptTokens: tokens.length, waitMs } };
+  return { message, figures, answered: { ...sent, messages: [...messages, message] } };
 }

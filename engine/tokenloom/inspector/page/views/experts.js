@@ -1,7 +1,7 @@
 import { model } from "../parts/connection.js";
 import { line, picture, scale, shape, words } from "../parts/drawing.js";
 import { bar, choices, h, note, offer } from "../parts/elements.js";
-import { counted, ids, label, percent, rough } from "../parts/text.js";
+import { counted, ids, label, percent, rough, total } from "../parts/text.js";
 
 const [LEFT, BELOW, ROW] = [34, 34, 12]; // pixels
 
@@ -28,6 +28,14 @@ function path(layers, token, count, chosenLayer) {
     });
     return [...rows, ...expertAxis(x, count, bottom)];
   });
+}
+
+function aboutShares(shares, { beside_dense: besideDense }) {
+  return [
+    "Each expert's result counts by its share.",
+    Math.abs(total(shares) - 1) > 0.005 && `In this model those needn't add up to 100%, and here they make ${percent(total(shares))}.`,
+    besideDense && "Every token also goes through one MLP that all of them share.",
+  ].filter(Boolean).join(" ");
 }
 
 function evenness({ layer, experts }, { count, chosen }) {
@@ -68,7 +76,7 @@ export default function (view) {
       const [name, shares] = [h("bdi", "", label(token)), own.shares[index]];
       out.shares.replaceChildren(
         h("h3", "", name, ` in layer ${own.layer}`),
-        note("Each expert's result counts by its share."),
+        note(aboutShares(shares, sizes)),
         ...own.experts[index].map((expert, rank) => bar(`Expert ${expert}`, shares[rank], percent(shares[rank]))),
       );
       out.path.replaceChildren(

@@ -54,7 +54,7 @@ export default function (view) {
     trip = await trip.next(server, trip);
     form.step.disabled = !trip.next;
     out.steps.appendChild(trip.card).scrollIntoView({ block: "nearest" });
-  });
+  }, { ownPrompt: true });
 
   form.onsubmit = () => {
     trip = { messages: [{ role: "user", content: form.text.value }], next: askForCall };
@@ -63,4 +63,8 @@ export default function (view) {
     advance();
   };
   form.step.onclick = () => view.stopButton.disabled && advance();
+  view.forEachModel(() => {
+    form.step.disabled = true;
+    out.steps.replaceChildren();
+  });
 }

@@ -1,4 +1,4 @@
-import { bar, h, note, sendOnEnter } from "../parts/elements.js";
+import { bar, h, note, once, sendOnEnter } from "../parts/elements.js";
 import { fill } from "../parts/saved.js";
 import { ids, label, percent, speller, total, whole } from "../parts/text.js";
 
@@ -34,7 +34,7 @@ export default function (view) {
       const button = bar(label(token), chance ?? 0, chance === undefined ? "cut" : percent(chance), "button");
       button.dataset.chance = chance ?? 0;
       button.disabled = chance === undefined;
-      button.onclick = (event) => event.detail < 2 && takeFromBar(token); // a double click is one choice
+      button.onclick = once(() => takeFromBar(token));
       return button;
     });
     const rest = chances.slice(bars.length);
@@ -50,6 +50,9 @@ export default function (view) {
       return bar(`${String(layer).padStart(2)} ${label(token)}`, chance, percent(chance));
     });
     out.tokens.replaceChildren(...tokens.map((token) => h("bdi", "piece", label(token))));
+    const spell = speller();
+    spell(tokens);
+    out.unfinished.hidden = !spell();
     out.layers.replaceChildren(h("h3", "", "The best guess after each layer"), note("Layer, token and its chance"), ...guesses);
     out.results.inert = out.results.hidden = false;
     showCandidates();
@@ -83,7 +86,7 @@ export default function (view) {
   }
 
   form.onsubmit = () => run(false);
-  form.take.onclick = (event) => event.detail < 2 && run(true);
+  form.take.onclick = once(() => run(true));
   form.text.oninput = startAfresh;
   form.oninput = showCandidates;
   sendOnEnter(form.text, form.predict);

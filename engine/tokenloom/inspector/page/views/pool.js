@@ -24,7 +24,7 @@ function cellsOf({ blocks, snapshot_pages: inSnapshots, evictions }) {
 }
 
 function evictionNews(evictions) {
-  if (!evictions.length) return "No evictions in the last minute. When no block is free, the cached one that has gone unused longest is evicted.";
+  if (!evictions.length) return "No evictions in the last minute. When no block is free, the engine evicts what is least likely to be needed, which is mostly what has gone unused longest.";
   const counts = [...Map.groupBy(evictions, (each) => each.what)].map(([what, own]) => counted(own.length, what));
   return (
     `Evicted in the last minute, to make room: ${counts.join(" and ")}, the latest ${whole(evictions.at(-1).seconds_ago)} s ago. ` +

@@ -62,7 +62,9 @@ function roofline({ bytes_a_second: reading, flop_a_second: arithmetic, steps })
 /** The median step of each kind and size. */
 function typicalSteps(steps) {
   const groups = Map.groupBy(steps, (step) => (step.kind === "prefill" ? step.kind : `${step.kind} ${step.tokens}`)).values();
-  return [...groups].map((own) => own.toSorted((a, b) => speed(a) - speed(b))[Math.floor(own.length / 2)]);
+  const medians = [...groups].map((own) => own.toSorted((a, b) => speed(a) - speed(b))[Math.floor(own.length / 2)]);
+  const order = Object.keys(KINDS);
+  return medians.sort((a, b) => order.indexOf(a.kind) - order.indexOf(b.kind) || a.tokens - b.tokens);
 }
 
 function row(step, { bytes_a_second: reading, flop_a_second: arithmetic }) {

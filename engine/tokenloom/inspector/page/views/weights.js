@@ -38,7 +38,7 @@ function summary(form, original) {
   const { values, format, bits } = form;
   const size =
     `In codes of ${codeBits(form)} bits (${format}), this row's ${whole(values.length)} weights take ${counted((values.length * bits) / 8, "byte")} ` +
-    `with their scales. In 16 bits they would take ${whole(2 * values.length)}.`;
+    `of the engine's memory, with their scales. In 16 bits they would take ${whole(2 * values.length)}.`;
   if (!original) return `${size} The model's file has them rounded already, so what they were before can't be shown.`;
   const [error, own] = [original.map((weight, index) => weight - values[index]), original].map((each) => total(each.map((n) => n * n)));
   return `${size} The typical error is ${percent(own && Math.sqrt(error / own))} of the typical weight.`;
