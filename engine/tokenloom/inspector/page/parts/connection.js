@@ -18,7 +18,10 @@ export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 /** Shows the open view's problems, after any with the server itself. */
 export function announce(given = problems) {
   problems = given;
-  const [alert, text] = [document.getElementById("problem"), [...new Set([trouble, ...problems])].filter(Boolean).join("\n")];
+  const [alert, text] = [
+    document.getElementById("problem"),
+    [...new Set([trouble, ...problems])].filter(Boolean).join("\n"),
+  ];
   if (alert.textContent !== text) alert.textContent = text;
   alert.hidden = !text;
 }

@@ -10,10 +10,12 @@ export function shape(tag, attributes, ...children) {
 }
 
 export const line = (x1, y1, x2, y2, className) => shape("line", { x1, y1, x2, y2, class: className });
-export const words = (x, y, text, anchor = "middle", more = {}) => shape("text", { x, y, "text-anchor": anchor, ...more }, text);
+export const words = (x, y, text, anchor = "middle", more = {}) =>
+  shape("text", { x, y, "text-anchor": anchor, ...more }, text);
 
 /** The function that takes numbers from `low` to `high` to places from `start` to `end`. */
-export const scale = (low, high, start, end) => (number) => start + ((number - low) / (high - low || 1)) * (end - start);
+export const scale = (low, high, start, end) => (number) =>
+  start + ((number - low) / (high - low || 1)) * (end - start);
 
 /** `draw` is given the width, and gives the shapes. */
 export function picture(description, height, draw) {

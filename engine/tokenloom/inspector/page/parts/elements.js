@@ -10,7 +10,8 @@ export const note = (...children) => h("p", "note", ...children);
 /** A double click is one choice, though its second half may land on a button that has just taken this one's place. */
 export const once = (act) => (event) => event.detail < 2 && act();
 export const button = (text, act) => Object.assign(h("button", "", text), { type: "button", onclick: once(act) });
-export const legend = (labels) => h("p", "legend", ...Object.entries(labels).map(([name, text]) => h("span", name, text)));
+export const legend = (labels) =>
+  h("p", "legend", ...Object.entries(labels).map(([name, text]) => h("span", name, text)));
 
 export function sized(className, share) {
   const element = h("div", className);

@@ -16,7 +16,9 @@ const PLACES = {
 
 /** Plain data, so that a chat can keep it. The text is cut at each snapshot, and where the cached part ends. */
 export async function accountFor(server, model, tokens, { cached_tokens: cached, computed_tokens: computed }) {
-  const { snapshots } = model.snapshots ? await server.post("inspect/snapshots", { tokens: ids(tokens) }) : { snapshots: [] };
+  const { snapshots } = model.snapshots
+    ? await server.post("inspect/snapshots", { tokens: ids(tokens) })
+    : { snapshots: [] };
   const ends = [...new Set([cached, ...snapshots.map((each) => each.position), tokens.length])].sort((a, b) => a - b);
   const spell = speller();
   const pieces = ends.map((end, index) => ({ end, text: spell(tokens.slice(ends[index - 1] ?? 0, end)) }));
@@ -25,10 +27,12 @@ export async function accountFor(server, model, tokens, { cached_tokens: cached,
 
 function resumption({ cached, snapshots, memory }) {
   const why = memory === "states" ? "A state can't be rewound" : "Layers with a window forget what has left it";
-  if (!cached) return `${why}, so the engine keeps snapshots to go on from. This prompt found none, and started from nothing.`;
+  if (!cached)
+    return `${why}, so the engine keeps snapshots to go on from. This prompt found none, and started from nothing.`;
   const found = snapshots.find((each) => each.position === cached);
   if (found) return `${why}, so this prompt resumed from the snapshot after token ${whole(cached)}.`;
-  if (memory === "states") return `This prompt resumed after token ${whole(cached)}, from a snapshot that has since left the pool.`;
+  if (memory === "states")
+    return `This prompt resumed after token ${whole(cached)}, from a snapshot that has since left the pool.`;
   return `This prompt resumed after token ${whole(cached)}, whose window was still at hand.`;
 }
 

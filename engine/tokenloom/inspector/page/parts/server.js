@@ -31,8 +31,10 @@ export class Server {
 
   async *chat(body) {
     const request = { method: "POST", body: JSON.stringify(withSwitch({ ...body, stream: true })) };
-    const reader = (await this.#send("v1/chat/completions", request)).body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let part, rest = ""; !(part = await this.#arrival(reader.read())).done; ) {
+    const reader = (await this.#send("v1/chat/completions", request)).body
+      .pipeThrough(new TextDecoderStream())
+      .getReader();
+    for (let part, rest = ""; !(part = await this.#arrival(reader.read())).done;) {
       const lines = (rest + part.value).split("\n");
       rest = lines.pop();
       for (const line of lines.filter((each) => each.startsWith("data: "))) {

@@ -5,7 +5,11 @@ const INVISIBLE = /[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 const SIGNS = { " ": "·", "\n": "↵", "\t": "→" };
 
 export const ids = (tokens) => tokens.map((token) => token.id);
-const bytesOf = (tokens) => Uint8Array.from(tokens.flatMap((token) => token.bytes.match(/\w\w/g) ?? []), (hex) => parseInt(hex, 16));
+const bytesOf = (tokens) =>
+  Uint8Array.from(
+    tokens.flatMap((token) => token.bytes.match(/\w\w/g) ?? []),
+    (hex) => parseInt(hex, 16),
+  );
 
 /**
  * A character's bytes may lie in several tokens. So a text that is shown in pieces is read by one speller from start
@@ -32,7 +36,10 @@ export function aside(tokens) {
   try {
     return new TextDecoder("utf-8", { ignoreBOM: true, fatal: true }).decode(bytesOf(tokens)).replaceAll("\n", "↵");
   } catch {
-    return tokens.map((token) => token.text).join("").replaceAll("\n", "↵");
+    return tokens
+      .map((token) => token.text)
+      .join("")
+      .replaceAll("\n", "↵");
   }
 }
 

@@ -5,7 +5,8 @@ import { button, h } from "./elements.js";
 import { Server, Unreachable } from "./server.js";
 import { counted } from "./text.js";
 
-const tooSmall = () => `This view's prompt doesn't fit the server's context of ${counted(model.context, "token")}. Raise --max-context or --kv-cache-tokens.`;
+const tooSmall = () =>
+  `This view's prompt doesn't fit the server's context of ${counted(model.context, "token")}. Raise --max-context or --kv-cache-tokens.`;
 
 export class View {
   #running = new Set(); // of AbortControllers
@@ -18,7 +19,9 @@ export class View {
     this.section = document.querySelector(`[data-view=${name}]`);
     this.link = document.querySelector(`nav [href="#${name}"]`);
     this.form = this.section.querySelector("form");
-    this.out = Object.fromEntries([...this.section.querySelectorAll("[data-out]")].map((each) => [each.dataset.out, each]));
+    this.out = Object.fromEntries(
+      [...this.section.querySelectorAll("[data-out]")].map((each) => [each.dataset.out, each]),
+    );
     this.stopButton = this.form?.stop ?? this.form.appendChild(button("Stop"));
     this.stopButton.onclick = () => this.#running.forEach((controller) => controller.abort());
     this.section.querySelector("h2").after((this.excuse = h("p", "excuse")));
@@ -75,8 +78,10 @@ export class View {
         await work(new Server(own.signal), ...given);
       } catch (error) {
         if (own.signal.aborted) return;
-        if (error instanceof Unreachable) serverLost().then(() => mayRepeat && !own.signal.aborted && run(given, false));
-        else this.#problems.set(work, ownPrompt && error.code === "context_length_exceeded" ? tooSmall() : error.message);
+        if (error instanceof Unreachable)
+          serverLost().then(() => mayRepeat && !own.signal.aborted && run(given, false));
+        else
+          this.#problems.set(work, ownPrompt && error.code === "context_length_exceeded" ? tooSmall() : error.message);
       } finally {
         this.#running.delete(own);
         this.#showWork();

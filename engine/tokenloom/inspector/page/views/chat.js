@@ -21,7 +21,8 @@ export default function (view) {
 
   /** If the browser's store is full, the prompts' texts are what can best be spared. */
   function save() {
-    if (!tabStore.set("chat", chat)) tabStore.set("chat", JSON.parse(JSON.stringify(chat, (key, value) => (key === "pieces" ? null : value))));
+    if (!tabStore.set("chat", chat))
+      tabStore.set("chat", JSON.parse(JSON.stringify(chat, (key, value) => (key === "pieces" ? null : value))));
   }
 
   function following(change) {
@@ -39,7 +40,11 @@ export default function (view) {
     if (!busy && chat.editing?.index === index) {
       const keepText = (text) => update({ editing: { index, text } }, false);
       const resend = index <= lastQuestion(entries) && { "Send again": sendAgain };
-      return editorCard(chat.editing.text, keepText, { ...resend, Save: () => update({ entries: edited(), editing: null }), Cancel: () => update({ editing: null }) });
+      return editorCard(chat.editing.text, keepText, {
+        ...resend,
+        Save: () => update({ entries: edited(), editing: null }),
+        Cancel: () => update({ editing: null }),
+      });
     }
     const removal = entry.message.role === "user" && { Remove: () => remove(index) };
     const actions = busy || chat.editing ? {} : { Edit: () => edit(index), ...removal };
@@ -49,7 +54,8 @@ export default function (view) {
   function show(entries = chat.entries) {
     const focused = [...out.log.children].findIndex((each) => each.contains(document.activeElement));
     out.log.replaceChildren(...entries.map(card));
-    if (focused >= 0) Object.assign(out.log.children[focused] ?? out.log, { tabIndex: -1 }).focus({ preventScroll: true });
+    if (focused >= 0)
+      Object.assign(out.log.children[focused] ?? out.log, { tabIndex: -1 }).focus({ preventScroll: true });
     form.send.disabled = form.clear.disabled = busy;
     showContext();
   }
@@ -67,7 +73,10 @@ export default function (view) {
 
   function edited() {
     const { index, text } = chat.editing;
-    return chat.entries.with(index, { ...chat.entries[index], message: { ...chat.entries[index].message, content: text } });
+    return chat.entries.with(index, {
+      ...chat.entries[index],
+      message: { ...chat.entries[index].message, content: text },
+    });
   }
 
   /** A question goes with all that answered it. */
@@ -82,7 +91,12 @@ export default function (view) {
   }
 
   const converse = view.task(async (server, entries) => {
-    const settings = { system: form.system.value, tools: form.tools.checked, think: form.think.checked, longest: form.longest.valueAsNumber };
+    const settings = {
+      system: form.system.value,
+      tools: form.tools.checked,
+      think: form.think.checked,
+      longest: form.longest.valueAsNumber,
+    };
     let { answered, parts } = chat;
     busy = true;
     try {
@@ -90,13 +104,22 @@ export default function (view) {
         show([...entries, { message: { role: "assistant" } }]);
         if (view.shown) document.documentElement.scrollTop = document.documentElement.scrollHeight;
         const [thought, words] = out.log.lastChild.querySelectorAll(".said");
-        const onProgress = (message, counts) => following(() => {
-          [thought.textContent, words.textContent] = [message.reasoning_content, message.content];
-          showContext((parts = counts));
-        });
-        const reply = await getReply(server, { ...settings, messages: entries.map(({ message }) => message) }, answered, onProgress);
+        const onProgress = (message, counts) =>
+          following(() => {
+            [thought.textContent, words.textContent] = [message.reasoning_content, message.content];
+            showContext((parts = counts));
+          });
+        const reply = await getReply(
+          server,
+          { ...settings, messages: entries.map(({ message }) => message) },
+          answered,
+          onProgress,
+        );
         const results = reply.message.tool_calls.map((call) => ({ message: runTool(call) }));
-        [entries, answered] = [[...entries, { message: reply.message, figures: reply.figures }, ...results], reply.answered];
+        [entries, answered] = [
+          [...entries, { message: reply.message, figures: reply.figures }, ...results],
+          reply.answered,
+        ];
       } while (entries.at(-1).message.role === "tool");
       update({ entries, answered, parts, editing: null, unanswered: "" }, false);
     } finally {

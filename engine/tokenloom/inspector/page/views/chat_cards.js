@@ -20,7 +20,9 @@ function report({ facts, cost, cutOff, account }, isLatest) {
 /** `actions` has a function for each of its buttons, by the button's text. */
 export function messageCard({ message, figures }, index, actions, isLatest) {
   const buttons = Object.entries(actions).map(([text, act]) => button(text, act));
-  const calls = (message.tool_calls ?? []).map((call) => said("said", `Calls ${call.function.name} with ${call.function.arguments}`));
+  const calls = (message.tool_calls ?? []).map((call) =>
+    said("said", `Calls ${call.function.name} with ${call.function.arguments}`),
+  );
   return h(
     "div",
     `card ${message.role}`,
@@ -33,7 +35,12 @@ export function messageCard({ message, figures }, index, actions, isLatest) {
 }
 
 export function editorCard(text, onInput, actions) {
-  const box = Object.assign(h("textarea", ""), { value: text, rows: 3, dir: "auto", oninput: () => onInput(box.value) });
+  const box = Object.assign(h("textarea", ""), {
+    value: text,
+    rows: 3,
+    dir: "auto",
+    oninput: () => onInput(box.value),
+  });
   const buttons = Object.entries(actions).map(([name, act]) => button(name, act));
   buttons[0].className = "primary";
   sendOnEnter(box, buttons[0]);

@@ -6,7 +6,8 @@
 import { counted, whole } from "../parts/text.js";
 
 export const NEAR = 16; // tokens: a snapshot may lie so far before the point that it serves, and a reply may lose so many at its end
-const FORGOTTEN = "The server no longer had all of this conversation, as after a restart or a change of model, so it computed old text again.";
+const FORGOTTEN =
+  "The server no longer had all of this conversation, as after a restart or a change of model, so it computed old text again.";
 
 const IN_THE_CACHE = {
   evicted: "The pool ran out of room and evicted blocks of this text, so they had to be computed again.",
@@ -22,7 +23,8 @@ const IN_THE_CACHE = {
 function changeBetween(before, now) {
   if (before.system !== now.system) return "changed the system prompt";
   if (before.tools !== now.tools) return "changed the tools";
-  const same = (message, index) => index >= now.messages.length || JSON.stringify(message) === JSON.stringify(now.messages[index]);
+  const same = (message, index) =>
+    index >= now.messages.length || JSON.stringify(message) === JSON.stringify(now.messages[index]);
   const changed = before.messages.findIndex((message, index) => !same(message, index));
   if (changed >= 0) return `changed the conversation at message ${changed + 1}`;
   return before.think === now.think ? "" : "switched thinking on or off";
@@ -31,7 +33,8 @@ function changeBetween(before, now) {
 /** How many tokens the cache would have had for this prompt, at the least, had it lost nothing. */
 function expected(before, now, change) {
   const differs = before.prompt.findIndex((token, index) => token !== now.prompt[index]);
-  if (differs < 0 && !change && now.messages.length > before.messages.length) return before.prompt.length + Math.max(before.replyTokens - NEAR, 0);
+  if (differs < 0 && !change && now.messages.length > before.messages.length)
+    return before.prompt.length + Math.max(before.replyTokens - NEAR, 0);
   return differs < 0 ? before.prompt.length : differs;
 }
 
@@ -39,13 +42,17 @@ function expected(before, now, change) {
 export function explainCost(before, now, cache, slack) {
   const { cached_tokens: cached, computed_tokens: computed, miss_reason: reason } = cache;
   if (!before) {
-    const start = cached ? `Its first ${counted(cached, "token")} had been sent before, and came from the cache.` : "All of it was computed.";
+    const start = cached
+      ? `Its first ${counted(cached, "token")} had been sent before, and came from the cache.`
+      : "All of it was computed.";
     return (reason !== "rerendered" && IN_THE_CACHE[reason]) || `This is a new prompt. ${start}`;
   }
   const change = changeBetween(before, now);
   const loss = cached + slack < expected(before, now, change) ? FORGOTTEN : "";
-  if (!change || reason === "disabled") return IN_THE_CACHE[reason] || loss || "Nothing earlier changed, so only the new end was computed.";
-  if (computed <= 1) return `You ${change}, but this version had been sent before and was still cached, so it cost nothing.`;
+  if (!change || reason === "disabled")
+    return IN_THE_CACHE[reason] || loss || "Nothing earlier changed, so only the new end was computed.";
+  if (computed <= 1)
+    return `You ${change}, but this version had been sent before and was still cached, so it cost nothing.`;
   const besides = (reason !== "rerendered" && IN_THE_CACHE[reason]) || loss;
   return (
     `You ${change}. A token's keys and values depend on all the text before it, so a change spoils everything after it. ` +

@@ -30,7 +30,12 @@ export async function getReply(server, asked, before, onProgress) {
   const { tokens, parts } = await server.post("inspect/prompt", body);
   const message = { role: "assistant", content: "", reasoning_content: "", tool_calls: [] };
   let last;
-  for await (last of server.chat({ ...body, max_tokens: longest, tool_stream: false, stream_options: { continuous_usage_stats: true } })) {
+  for await (last of server.chat({
+    ...body,
+    max_tokens: longest,
+    tool_stream: false,
+    stream_options: { continuous_usage_stats: true },
+  })) {
     const { delta } = last.choices[0];
     message.content += delta.content ?? "";
     message.reasoning_content += delta.reasoning_content ?? "";
@@ -38,12 +43,24 @@ export async function getReply(server, asked, before, onProgress) {
     onProgress(message, { ...parts, reply: last.usage.completion_tokens });
   }
   const cache = last.prefix_cache;
-  const sent = { ...asked, prompt: ids(tokens), replyTokens: last.usage.completion_tokens, waitMs: last.timings.ttft_ms };
-  const cure = message.content ? "Raise Longest reply." : "The model was still thinking. Raise Longest reply, or turn thinking off.";
+  const sent = {
+    ...asked,
+    prompt: ids(tokens),
+    replyTokens: last.usage.completion_tokens,
+    waitMs: last.timings.ttft_ms,
+  };
+  const cure = message.content
+    ? "Raise Longest reply."
+    : "The model was still thinking. Raise Longest reply, or turn thinking off.";
   const figures = {
     facts: factsOf(last),
     cost: explainCost(before, sent, cache, model.snapshots ? NEAR : 1),
-    cutOff: ending(last.choices[0].finish_reason, last.usage, model.context, message.reasoning_content ? cure : "Raise Longest reply."),
+    cutOff: ending(
+      last.choices[0].finish_reason,
+      last.usage,
+      model.context,
+      message.reasoning_content ? cure : "Raise Longest reply.",
+    ),
     account: await accountFor(server, model, tokens, cache),
   };
   return { message, figures, answered: { ...sent, messages: [...messages, message] } };

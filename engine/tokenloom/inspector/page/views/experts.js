@@ -7,7 +7,9 @@ const [LEFT, BELOW, ROW] = [34, 34, 12]; // pixels
 
 function expertAxis(x, count, y) {
   const step = Math.ceil(count / 8);
-  const ticks = Array.from({ length: Math.ceil(count / step) }, (_, index) => words(x(index * step + 0.5), y + 14, index * step));
+  const ticks = Array.from({ length: Math.ceil(count / step) }, (_, index) =>
+    words(x(index * step + 0.5), y + 14, index * step),
+  );
   return [...ticks, words(x(count / 2), y + 30, "Expert")];
 }
 
@@ -18,11 +20,21 @@ function path(layers, token, count, chosenLayer) {
     const x = scale(0, count, LEFT, width);
     const rows = layers.flatMap(({ layer, experts, shares }, row) => {
       const [y, most] = [ROW * row, Math.max(...shares[token])];
-      const band = shape("rect", { x: LEFT, y, width: width - LEFT, height: ROW - 1, class: layer === chosenLayer ? "band chosen" : "band" });
+      const band = shape("rect", {
+        x: LEFT,
+        y,
+        width: width - LEFT,
+        height: ROW - 1,
+        class: layer === chosenLayer ? "band chosen" : "band",
+      });
       const woken = experts[token].map((expert, rank) => {
         const size = { width: Math.max(x(1) - x(0) - 1, 2), height: ROW - 1 };
         const title = shape("title", {}, `Layer ${layer}, expert ${expert}: ${percent(shares[token][rank])}`);
-        return shape("rect", { x: x(expert), y, ...size, class: "mark", opacity: 0.3 + (0.7 * shares[token][rank]) / most }, title);
+        return shape(
+          "rect",
+          { x: x(expert), y, ...size, class: "mark", opacity: 0.3 + (0.7 * shares[token][rank]) / most },
+          title,
+        );
       });
       return [band, ...woken, row % 2 ? "" : words(LEFT - 6, y + ROW - 2, layer, "end")];
     });
@@ -33,9 +45,12 @@ function path(layers, token, count, chosenLayer) {
 function aboutShares(shares, { beside_dense: besideDense }) {
   return [
     "Each expert's result counts by its share.",
-    Math.abs(total(shares) - 1) > 0.005 && `In this model those needn't add up to 100%, and here they make ${percent(total(shares))}.`,
+    Math.abs(total(shares) - 1) > 0.005 &&
+      `In this model those needn't add up to 100%, and here they make ${percent(total(shares))}.`,
     besideDense && "Every token also goes through one MLP that all of them share.",
-  ].filter(Boolean).join(" ");
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function evenness({ layer, experts }, { count, chosen }) {
@@ -46,10 +61,20 @@ function evenness({ layer, experts }, { count, chosen }) {
     const [x, y] = [scale(0, count, LEFT, width), scale(0, most, bottom, 10)];
     const bars = uses.map((used, expert) => {
       const size = { width: Math.max(x(1) - x(0) - 1, 1), height: bottom - y(used) };
-      return shape("rect", { x: x(expert), y: y(used), ...size, class: "mark" }, shape("title", {}, `Expert ${expert}: ${counted(used, "token")}`));
+      return shape(
+        "rect",
+        { x: x(expert), y: y(used), ...size, class: "mark" },
+        shape("title", {}, `Expert ${expert}: ${counted(used, "token")}`),
+      );
     });
     const ticks = [0, most].map((used) => words(LEFT - 6, y(used) + 4, used, "end"));
-    return [...bars, ...ticks, line(LEFT, bottom, width, bottom, "grid"), line(LEFT, y(even), width, y(even), "guide"), ...expertAxis(x, count, bottom)];
+    return [
+      ...bars,
+      ...ticks,
+      line(LEFT, bottom, width, bottom, "grid"),
+      line(LEFT, y(even), width, y(even), "guide"),
+      ...expertAxis(x, count, bottom),
+    ];
   });
   return [
     h("h3", "", `How evenly layer ${layer} uses them`),
@@ -107,7 +132,8 @@ export default function (view) {
   form.onsubmit = () => look();
   form.layer.onchange = () => (seen ? show() : look());
   view.onlyIf(({ name, layer_shapes: layers }) => {
-    if (!layers.some((layer) => layer.experts)) return `${name} has no experts: every token goes through the same MLP in each layer.`;
+    if (!layers.some((layer) => layer.experts))
+      return `${name} has no experts: every token goes through the same MLP in each layer.`;
   });
   view.forEachModel(({ layer_shapes: layers }) => {
     const routing = layers.flatMap((layer, number) => (layer.experts ? [[number, number]] : []));

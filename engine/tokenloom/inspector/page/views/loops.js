@@ -7,7 +7,13 @@ import { TOOLS, runTool } from "../parts/tool.js";
 const LONGEST_REPLY = 128;
 
 async function callEngine(server, messages, toolChoice, title) {
-  const traced = await server.trace({ messages, tools: TOOLS, tool_choice: toolChoice, parallel_tool_calls: false, max_tokens: LONGEST_REPLY });
+  const traced = await server.trace({
+    messages,
+    tools: TOOLS,
+    tool_choice: toolChoice,
+    parallel_tool_calls: false,
+    max_tokens: LONGEST_REPLY,
+  });
   const account = await accountFor(server, model, traced.prompt, traced.prefix_cache);
   const [made, { message, finish_reason: reason }] = [traced.steps.flatMap((step) => step.tokens), traced.choices[0]];
   const cutOff = ending(reason, traced.usage, model.context, "Try another question.");
@@ -17,7 +23,9 @@ async function callEngine(server, messages, toolChoice, title) {
     h("h3", "", title),
     ...costMeter(account),
     ...promptText(account),
-    note(`The engine's loop: ${counted(traced.steps.length, "model run")} wrote these ${counted(made.length, "token")}.`),
+    note(
+      `The engine's loop: ${counted(traced.steps.length, "model run")} wrote these ${counted(made.length, "token")}.`,
+    ),
     h("div", "text", spell(made)),
     cutOff && h("p", "caution", cutOff),
   );
@@ -35,7 +43,12 @@ async function askForCall(server, { messages }) {
 
 function useTool(_, { messages, runs }) {
   const result = runTool(messages.at(-1).tool_calls[0]);
-  const card = h("div", "card", h("h3", "", "2. The agent runs the tool, with no model"), h("div", "text", result.content));
+  const card = h(
+    "div",
+    "card",
+    h("h3", "", "2. The agent runs the tool, with no model"),
+    h("div", "text", result.content),
+  );
   return { card, messages: [...messages, result], runs, next: askForAnswer };
 }
 
@@ -50,11 +63,14 @@ export default function (view) {
   const { form, out } = view;
   let trip;
 
-  const advance = view.task(async (server) => {
-    trip = await trip.next(server, trip);
-    form.step.disabled = !trip.next;
-    out.steps.appendChild(trip.card).scrollIntoView({ block: "nearest" });
-  }, { ownPrompt: true });
+  const advance = view.task(
+    async (server) => {
+      trip = await trip.next(server, trip);
+      form.step.disabled = !trip.next;
+      out.steps.appendChild(trip.card).scrollIntoView({ block: "nearest" });
+    },
+    { ownPrompt: true },
+  );
 
   form.onsubmit = () => {
     trip = { messages: [{ role: "user", content: form.text.value }], next: askForCall };

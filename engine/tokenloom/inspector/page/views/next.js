@@ -38,7 +38,11 @@ export default function (view) {
       return button;
     });
     const rest = chances.slice(bars.length);
-    out.candidates.replaceChildren(h("h3", "", "Candidates"), ...bars, bar(`${whole(rest.length)} others`, total(rest), percent(total(rest))));
+    out.candidates.replaceChildren(
+      h("h3", "", "Candidates"),
+      ...bars,
+      bar(`${whole(rest.length)} others`, total(rest), percent(total(rest))),
+    );
   }
 
   async function predict(server) {
@@ -53,7 +57,11 @@ export default function (view) {
     const spell = speller();
     spell(tokens);
     out.unfinished.hidden = !spell();
-    out.layers.replaceChildren(h("h3", "", "The best guess after each layer"), note("Layer, token and its chance"), ...guesses);
+    out.layers.replaceChildren(
+      h("h3", "", "The best guess after each layer"),
+      note("Layer, token and its chance"),
+      ...guesses,
+    );
     out.results.inert = out.results.hidden = false;
     showCandidates();
   }

@@ -19,12 +19,14 @@ const [MOST_CELLS, POLL_MS, MARKED_SECONDS] = [2048, 250, 4];
 function cellsOf({ blocks, snapshot_pages: inSnapshots, evictions }) {
   const cells = [...blocks];
   for (const page of inSnapshots) if (cells[page] === "c") cells[page] = "k";
-  for (const { pages, seconds_ago: ago } of evictions) if (ago < MARKED_SECONDS) for (const page of pages) cells[page] = "e";
+  for (const { pages, seconds_ago: ago } of evictions)
+    if (ago < MARKED_SECONDS) for (const page of pages) cells[page] = "e";
   return cells;
 }
 
 function evictionNews(evictions) {
-  if (!evictions.length) return "No evictions in the last minute. When no block is free, the engine evicts what is least likely to be needed, which is mostly what has gone unused longest.";
+  if (!evictions.length)
+    return "No evictions in the last minute. When no block is free, the engine evicts what is least likely to be needed, which is mostly what has gone unused longest.";
   const counts = [...Map.groupBy(evictions, (each) => each.what)].map(([what, own]) => counted(own.length, what));
   return (
     `Evicted in the last minute, to make room: ${counts.join(" and ")}, the latest ${whole(evictions.at(-1).seconds_ago)} s ago. ` +
@@ -35,9 +37,14 @@ function evictionNews(evictions) {
 function showPool(out, pool) {
   const cells = cellsOf(pool);
   const kinds = Object.entries(STATES).filter(([state]) => state !== "k" || model?.snapshots);
-  const counts = kinds.map(([state, { sign, name }]) => [state, `${sign} ${whole(cells.filter((cell) => cell === state).length)} ${name}`]);
+  const counts = kinds.map(([state, { sign, name }]) => [
+    state,
+    `${sign} ${whole(cells.filter((cell) => cell === state).length)} ${name}`,
+  ]);
   const remarks = [
-    cells.length ? `A block holds ${pool.block_size} tokens.` : "The model isn't loaded just now. Any request will load it.",
+    cells.length
+      ? `A block holds ${pool.block_size} tokens.`
+      : "The model isn't loaded just now. Any request will load it.",
     model?.snapshots && `Each of this model's ${model.snapshots} takes several.`,
     "Blocks of other keys and salts look free.",
     cells.length > MOST_CELLS && `The first ${whole(MOST_CELLS)} are shown.`,
@@ -54,9 +61,11 @@ function showPool(out, pool) {
 }
 
 function showBatches(out, batches) {
-  const part = ({ request, start, stop, decoding }) => h("span", decoding ? "decoding" : "computed", `#${request} ${decoding ? "+" : "reads "}${stop - start}`);
+  const part = ({ request, start, stop, decoding }) =>
+    h("span", decoding ? "decoding" : "computed", `#${request} ${decoding ? "+" : "reads "}${stop - start}`);
   const rows = batches.map((batch) => h("div", "batch", h("span", "", `${whole(batch[0].ms)} ms`), ...batch.map(part)));
-  const hint = "No step has run while this view was open. Send four requests at once, or use the server from elsewhere.";
+  const hint =
+    "No step has run while this view was open. Send four requests at once, or use the server from elsewhere.";
   out.batches.replaceChildren(...(rows.length ? rows : [note(hint)]));
 }
 

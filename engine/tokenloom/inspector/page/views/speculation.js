@@ -24,12 +24,21 @@ function readerOf(steps, reply) {
 function run({ tokens, guesses, accepted }, read) {
   const wrong = tokens.length > accepted ? guesses.slice(accepted) : [];
   const [right, own] = [read(tokens.slice(0, accepted)), read(tokens.slice(accepted))];
-  return h("span", "run", right && h("span", "accepted", right), wrong.length > 0 && h("del", "rejected", aside(wrong)), own);
+  return h(
+    "span",
+    "run",
+    right && h("span", "accepted", right),
+    wrong.length > 0 && h("del", "rejected", aside(wrong)),
+    own,
+  );
 }
 
 function byPosition(drafter, steps) {
   const bars = Array.from({ length: Math.max(...steps.map((step) => step.guesses.length)) }, (_, at) => {
-    const [tried, right] = [steps.filter((step) => step.guesses.length > at), steps.filter((step) => step.accepted > at)];
+    const [tried, right] = [
+      steps.filter((step) => step.guesses.length > at),
+      steps.filter((step) => step.accepted > at),
+    ];
     return bar(`guess ${at + 1}`, right.length / tried.length, `${right.length} of ${tried.length}`);
   });
   return h("div", "", h("h3", "", `Accepted, by position: ${DRAFTERS[drafter]}`), ...bars);
@@ -46,17 +55,35 @@ export default function (view) {
   const start = view.task(async (server) => {
     out.result.replaceChildren();
     const speculate = document.getElementById("speculate").checked;
-    const traced = await server.trace({ messages: [{ role: "user", content: form.text.value }], max_tokens: LONGEST_REPLY });
+    const traced = await server.trace({
+      messages: [{ role: "user", content: form.text.value }],
+      max_tokens: LONGEST_REPLY,
+    });
     const steps = traced.steps.filter((step) => step.tokens.length);
     const read = readerOf(steps, traced.choices[0].message.content);
-    const drafters = Map.groupBy(steps.filter((step) => step.guesses.length), (step) => step.drafter);
-    const cutOff = ending(traced.choices[0].finish_reason, traced.usage, model.context, "Ask for a shorter one to see it end.");
+    const drafters = Map.groupBy(
+      steps.filter((step) => step.guesses.length),
+      (step) => step.drafter,
+    );
+    const cutOff = ending(
+      traced.choices[0].finish_reason,
+      traced.usage,
+      model.context,
+      "Ask for a shorter one to see it end.",
+    );
     out.result.replaceChildren(
       h("h3", "", `${counted(traced.usage.completion_tokens, "token")} in ${counted(steps.length, "model run")}`),
-      legend({ accepted: "accepted guess", rejected: "rejected guess", own: "the model's own token", run: "end of a run" }),
+      legend({
+        accepted: "accepted guess",
+        rejected: "rejected guess",
+        own: "the model's own token",
+        run: "end of a run",
+      }),
       h("div", "text", ...steps.map((step) => run(step, read)), read()),
       cutOff ? h("p", "caution", cutOff) : note("The model ended the reply itself."),
-      drafters.size ? h("div", "columns", ...[...drafters].map((entry) => byPosition(...entry))) : note(whyNoGuesses(speculate)),
+      drafters.size
+        ? h("div", "columns", ...[...drafters].map((entry) => byPosition(...entry)))
+        : note(whyNoGuesses(speculate)),
     );
   });
   form.onsubmit = () => start();

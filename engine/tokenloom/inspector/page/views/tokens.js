@@ -6,25 +6,35 @@ export default function (view) {
   const box = view.section.querySelector("textarea");
 
   /** `terms` gives the tokens to add, and those to take away. */
-  const showNearest = view.task(async (server, terms) => {
-    out.near.replaceChildren();
-    const [plus, minus] = await terms(server);
-    const { tokens, cosines } = await server.post("inspect/neighbours", { plus: ids(plus), minus: ids(minus) });
-    const sum = [plus.map(label).join(" + "), ...minus.map(label)].join(" − ");
-    const bars = tokens.map((token, index) => bar(label(token), cosines[index], cosines[index].toFixed(3)));
-    out.near.replaceChildren(note("Nearest to ", h("bdi", "", sum), ", by cosine"), ...bars);
-    out.near.scrollIntoView({ block: "nearest" });
-  }, { again: true });
+  const showNearest = view.task(
+    async (server, terms) => {
+      out.near.replaceChildren();
+      const [plus, minus] = await terms(server);
+      const { tokens, cosines } = await server.post("inspect/neighbours", { plus: ids(plus), minus: ids(minus) });
+      const sum = [plus.map(label).join(" + "), ...minus.map(label)].join(" − ");
+      const bars = tokens.map((token, index) => bar(label(token), cosines[index], cosines[index].toFixed(3)));
+      out.near.replaceChildren(note("Nearest to ", h("bdi", "", sum), ", by cosine"), ...bars);
+      out.near.scrollIntoView({ block: "nearest" });
+    },
+    { again: true },
+  );
 
-  const split = view.task(async (server) => {
-    out.count.textContent = "";
-    out.pieces.inert = true;
-    const tokens = await server.tokenise(box.value);
-    const lines = (token) => [h("bdi", "", label(token)), h("small", "", `id ${token.id}`), h("small", "", token.bytes)];
-    out.pieces.replaceChildren(...choices(tokens, lines, (token) => showNearest(() => [[token], []])));
-    out.pieces.inert = false;
-    out.count.textContent = `${counted([...box.value].length, "character")} make ${counted(tokens.length, "token")}.`;
-  }, { again: true });
+  const split = view.task(
+    async (server) => {
+      out.count.textContent = "";
+      out.pieces.inert = true;
+      const tokens = await server.tokenise(box.value);
+      const lines = (token) => [
+        h("bdi", "", label(token)),
+        h("small", "", `id ${token.id}`),
+        h("small", "", token.bytes),
+      ];
+      out.pieces.replaceChildren(...choices(tokens, lines, (token) => showNearest(() => [[token], []])));
+      out.pieces.inert = false;
+      out.count.textContent = `${counted([...box.value].length, "character")} make ${counted(tokens.length, "token")}.`;
+    },
+    { again: true },
+  );
 
   async function typedTerms(server) {
     const opening = (await server.tokenise("")).length; // some models start every text with a token of their own

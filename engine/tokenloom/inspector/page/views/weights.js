@@ -24,7 +24,8 @@ function closeUp(values, original, levels) {
   const [low, high] = [Math.min(...all), Math.max(...all)];
   return picture("One group's weights on the levels that its codes can stand for", 270, (width) => {
     const [x, y] = [scale(-0.5, values.length - 0.5, LEFT, width), scale(low, high, 260, 10)];
-    const dots = (numbers, r, className) => numbers.map((number, index) => shape("circle", { cx: x(index), cy: y(number), r, class: className }));
+    const dots = (numbers, r, className) =>
+      numbers.map((number, index) => shape("circle", { cx: x(index), cy: y(number), r, class: className }));
     return [
       ...(levels.length > MOST_LEVELS ? [] : levels).map((level) => line(LEFT, y(level), width, y(level), "grid")),
       ...[low, high].map((number) => words(LEFT - 6, y(number) + 4, figure(number), "end")),
@@ -40,14 +41,18 @@ function summary(form, original) {
     `In codes of ${codeBits(form)} bits (${format}), this row's ${whole(values.length)} weights take ${counted((values.length * bits) / 8, "byte")} ` +
     `of the engine's memory, with their scales. In 16 bits they would take ${whole(2 * values.length)}.`;
   if (!original) return `${size} The model's file has them rounded already, so what they were before can't be shown.`;
-  const [error, own] = [original.map((weight, index) => weight - values[index]), original].map((each) => total(each.map((n) => n * n)));
+  const [error, own] = [original.map((weight, index) => weight - values[index]), original].map((each) =>
+    total(each.map((n) => n * n)),
+  );
   return `${size} The typical error is ${percent(own && Math.sqrt(error / own))} of the typical weight.`;
 }
 
 function group(form, wholeOriginal, start) {
   const size = groupSize(form);
   const number = Math.floor(start / size);
-  const [values, codes, original] = [form.values, form.codes, wholeOriginal].map((all) => all?.slice(number * size, (number + 1) * size));
+  const [values, codes, original] = [form.values, form.codes, wholeOriginal].map((all) =>
+    all?.slice(number * size, (number + 1) * size),
+  );
   const [step, minimum, bits] = [form.scales[number], form.minimums?.[number] ?? 0, codeBits(form)];
   const rule = `level × ${figure(step)}${form.minimums ? ` − ${figure(minimum)}` : ""}`;
   const rows = codes.map((code, index) => [
@@ -64,11 +69,17 @@ function group(form, wholeOriginal, start) {
       "div",
       "",
       h("h3", "", `The chosen group in ${bits} bits`),
-      note(`Its ${size} weights share one scale. A code picks one of ${form.levels.length} levels, and stands for ${rule}.`),
-      closeUp(values, original, form.levels.map((level) => level * step - minimum)),
-      legend({ ...(original && { ring: "○ before rounding" }), mark: "● after" }),
+      note(
+        `Its ${size} weights share one scale. A code picks one of ${form.levels.length} levels, and stands for ${rule}.`,
+      ),
+      closeUp(
+        values,
+        original,
+        form.levels.map((level) => level * step - minimum),
+      ),
+      legend({ ...(original && { ring: "○ before rounding" }), mark: "● rounded" }),
     ),
-    h("div", "tall codes", table(["Input", ...(original ? ["Before"] : []), "Code", "Level", "After"], rows)),
+    h("div", "tall codes", table(["Input", ...(original ? ["Before"] : []), "Code", "Level", "Rounded"], rows)),
   );
 }
 
@@ -97,30 +108,48 @@ export default function (view) {
 
   /** Of a layer's matrices, one with the fewest bits is shown first. */
   function offerMatrices() {
-    const own = matrices.flatMap((matrix, index) => (matrix.layer === Number(controls.layer.value) ? [{ ...matrix, index }] : []));
+    const own = matrices.flatMap((matrix, index) =>
+      matrix.layer === Number(controls.layer.value) ? [{ ...matrix, index }] : [],
+    );
     const coarsest = own.toSorted((a, b) => a.bits - b.bits)[0];
-    offer(controls.matrix, own.map(({ index, name, format }) => [index, `${name} (${format})`]), coarsest.index);
+    offer(
+      controls.matrix,
+      own.map(({ index, name, format }) => [index, `${name} (${format})`]),
+      coarsest.index,
+    );
   }
 
-  const load = view.task(async (server) => {
-    [shown, out.results.hidden] = [undefined, true];
-    if (!matrices.length) {
-      ({ matrices } = await server.get("inspect/matrices"));
-      const layers = [...new Set(matrices.map((matrix) => matrix.layer))];
-      offer(controls.layer, layers.map((layer) => [layer, layer]), matrices.toSorted((a, b) => a.bits - b.bits)[0].layer);
-    }
-    offerMatrices();
-    const matrix = matrices[controls.matrix.value];
-    controls.row.max = matrix.rows - 1;
-    if (!controls.row.validity.valid) throw new Error(`This matrix has rows 0 to ${whole(matrix.rows - 1)}. Choose one of those.`);
-    shown = await server.post("inspect/weights", { matrix: Number(controls.matrix.value), row: controls.row.valueAsNumber });
-    show();
-  }, { again: true });
+  const load = view.task(
+    async (server) => {
+      [shown, out.results.hidden] = [undefined, true];
+      if (!matrices.length) {
+        ({ matrices } = await server.get("inspect/matrices"));
+        const layers = [...new Set(matrices.map((matrix) => matrix.layer))];
+        offer(
+          controls.layer,
+          layers.map((layer) => [layer, layer]),
+          matrices.toSorted((a, b) => a.bits - b.bits)[0].layer,
+        );
+      }
+      offerMatrices();
+      const matrix = matrices[controls.matrix.value];
+      controls.row.max = matrix.rows - 1;
+      if (!controls.row.validity.valid)
+        throw new Error(`This matrix has rows 0 to ${whole(matrix.rows - 1)}. Choose one of those.`);
+      shown = await server.post("inspect/weights", {
+        matrix: Number(controls.matrix.value),
+        row: controls.row.valueAsNumber,
+      });
+      show();
+    },
+    { again: true },
+  );
 
   controls.onsubmit = controls.layer.onchange = controls.matrix.onchange = controls.row.oninput = () => load();
   controls.group.oninput = show;
   view.onlyIf(({ name, rounded }) => {
-    if (!rounded) return `${name} has no weights in 4-bit codes or their kin. Start the server with --quantize int4, or on a quantised GGUF file.`;
+    if (!rounded)
+      return `${name} has no weights in 4-bit codes or their kin. Start the server with --quantize int4, or on a quantised GGUF file.`;
   });
   view.forEachModel(() => {
     matrices = [];
