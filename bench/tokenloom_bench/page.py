@@ -45,7 +45,7 @@ ROOFLINE = (
     "{arithmetic}. Those limits are the two roofs, and each point is one real step of the engine.",
     "A step reads the model's weights once, however many tokens it holds. With fewer than {ridge} operations "
     "(FLOP) for each byte, left of the dashed line, it waits for memory. With more, it waits for arithmetic.",
-    "Decoding for one user reads all the weights to make one token, so memory sets the tokens a second. "
+    "Decoding for one user reads the weights to make one token, so memory sets the tokens a second. "
     "Prefill uses each weight for many tokens of a prompt, so arithmetic sets the time to the first token. "
     "Batching and guessing add tokens to a decoding step, which moves it up the slope toward prefill.",
 )
