@@ -163,3 +163,11 @@ def test_a_window_and_a_sink_are_named_where_they_take_attention(tab, serve_mode
     assert head.locator(".unseen").count() == 30 - 23
     shown = [float(text.strip("<%")) for text in texts(head, ".weight:not(.unseen) small")]
     assert texts(head, "bdi")[-1] == "(sink)" and sum(shown) == pytest.approx(100, abs=1)
+
+
+def test_a_call_that_never_ends_stops_the_two_loops_with_its_reason(tab, serve_model, tiny):
+    server = serve_model(tiny("llama", max_position_embeddings=2048))
+    Script(server.service).text = '<tool_call>[{"name": "add", "arguments": {"a": ' + "1" * 200
+    press(view := tab.open(server, "loops"), "Start")
+    expect(view.locator(".card")).to_contain_text(re.compile("limit of 128 tokens.*never finished its call"))
+    expect(view.get_by_role("button", name="Next step")).to_be_disabled()

@@ -38,6 +38,7 @@ async function callEngine(server, messages, toolChoice, title) {
 async function askForCall(server, { messages }) {
   const title = "1. The agent sends the question and its tool, and the model writes a call";
   const { card, message, runs } = await callEngine(server, messages, "required", title);
+  if (!message.tool_calls) card.append(note("The model never finished its call, so the agent has nothing to run."));
   return { card, messages: [...messages, message], runs, next: message.tool_calls && useTool };
 }
 
