@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from browsing import guessed_reply, idle, press, say, texts
 from scripted import Script, save_family
 from serving import serve
+from tokenloom.options import DEFAULT_MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -171,3 +172,10 @@ def test_a_call_that_never_ends_stops_the_two_loops_with_its_reason(tab, serve_m
     press(view := tab.open(server, "loops"), "Start")
     expect(view.locator(".card")).to_contain_text(re.compile("limit of 128 tokens.*never finished its call"))
     expect(view.get_by_role("button", name="Next step")).to_be_disabled()
+
+
+def test_the_default_model_ends_the_two_loops_with_an_answer_in_words(tab, serve_model):
+    view = tab.open(serve_model(DEFAULT_MODEL, kv_cache_tokens=1024), "loops")
+    for button in ("Start", "Next step", "Next step"):
+        press(view, button)
+    assert re.match(r"[A-Z][\w ]* 5555\.", texts(view, ".text")[-1])

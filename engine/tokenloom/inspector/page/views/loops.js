@@ -5,10 +5,12 @@ import { counted, ending, spell } from "../parts/text.js";
 import { TOOLS, runTool } from "../parts/tool.js";
 
 const LONGEST_REPLY = 128;
+// Without this, a small model writes its call a second time in place of an answer.
+const SYSTEM_PROMPT = "Call the tool once. Then give its result in one sentence that begins with 'The sum'.";
 
 async function callEngine(server, messages, toolChoice, title) {
   const traced = await server.trace({
-    messages,
+    messages: [{ role: "system", content: SYSTEM_PROMPT }, ...messages],
     tools: TOOLS,
     tool_choice: toolChoice,
     parallel_tool_calls: false,
