@@ -178,6 +178,14 @@ def test_a_tokens_neighbours_come_into_sight(tab, gpt2):
     expect(view.locator(".bar").first).to_be_in_viewport()
 
 
+def test_the_menus_links_stay_in_place_when_one_is_chosen(tab, gpt2):
+    tab.open(gpt2, "chat")
+    links = tab.page.locator("nav a:visible")
+    before = [link.bounding_box() for link in links.all()]
+    tab.view("tokens")
+    assert [link.bounding_box() for link in links.all()] == before
+
+
 def test_the_box_and_the_predicted_text_are_one_and_a_double_click_takes_one_token(tab, gpt2):
     view = tab.open(gpt2, "next")
     box = view.get_by_label("Text")
